@@ -4,27 +4,22 @@ Stop it at any time and run it again to resume. Processes with disjoint filters 
 """
 
 import argparse
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
 from benchmarks.quality import records, storage
-from benchmarks.quality.methods import METHODS
+from benchmarks.quality.methods import ADAM, METHODS
 from benchmarks.quality.race import race
 from benchmarks.quality.report import report
+from benchmarks.quality.scores import Scores
 from benchmarks.quality.sweep import measure
-from benchmarks.quality.task import KINDS, SPLITS, Task
+from benchmarks.quality.task import KINDS, NETWORKS, SPLITS, Task
 from benchmarks.quality.tasks import TASKS
 
-QUICK_TASKS = [
-    "diabetes-squares-std-b1",
-    "phishing-logistic-raw-b1",
-    "tabular-mlp",
-    "factorisation",
-]
-QUICK_METHODS = ["adam", "prodigy", "kt_adam(T)", "auto(T)"]
+QUICK_TASKS = ["tabular-mlp", "batchnorm-digits", "gaussian-process", "diabetes-squares-std-b1"]
+QUICK_METHODS = ["adam-linear", "kt_adam(T)", "auto(T)"]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -37,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not args.report:
         jobs = _jobs(args)
         if not jobs:
-            parser.error("no task passes all the filters")
-        done = records.load(results)
-        if args.race and (untuned := [t.name for t, _ in jobs if (t.name, "adam") not in done]):
+            parser.error("the filters leave no method on any task")
+        done = Scores(results).records
+        if args.race and (untuned := [t.name for t, _ in jobs if (t.name, ADAM) not in done]):
             parser.error(f"tune Adam first: --methods adam --tasks {' '.join(untuned)}")
         if not args.race:  # The race reports the time that compiling really takes.
             storage.cache_compiled_programs()
@@ -47,9 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         progress = tqdm(todo, initial=len(jobs) - len(todo), total=len(jobs))
         for task, name in progress:
             progress.set_description(f"{name} on {task.name}")
-            record = (
-                race(task, done[task.name, "adam"]["rate"]) if args.race else measure(task, name)
-            )
+            record = race(task, done[task.name, ADAM]) if args.race else measure(task, name)
             records.append(results, record)
 
     if not results.exists():
@@ -63,13 +56,11 @@ def _jobs(args: argparse.Namespace) -> list[tuple[Task, str]]:
     tasks = [
         t for t in TASKS.values() if {t.name, t.kind} & wanted and args.split in (None, t.split)
     ]
-    if args.quick:
-        tasks = [dataclasses.replace(task, steps=task.steps // 5) for task in tasks]
     if args.race:
-        return [(task, records.RACE) for task in tasks if task.kind == "network"]
+        return [(task, records.RACE) for task in tasks if task.kind in NETWORKS]
     wanted = set(args.methods or (QUICK_METHODS if args.quick else METHODS))
     names = [name for name, method in METHODS.items() if {name, method.group} & wanted]
-    return [(task, name) for name in names for task in tasks]
+    return [(task, name) for name in names for task in tasks if METHODS[name].applies(task)]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,11 +70,13 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help="%(choices)s")
     parser.add_argument("--split", choices=SPLITS)
     parser.add_argument("--redo", action="store_true", help="measure the selection again")
-    parser.add_argument("--quick", action="store_true", help="a few short runs, kept in output/")
+    parser.add_argument(
+        "--quick", action="store_true", help="a minute of dev tasks, kept in output/"
+    )
     parser.add_argument("--output", type=Path, help="another folder for results, tables and plots")
     step = parser.add_mutually_exclusive_group()
     step.add_argument("--report", action="store_true", help="only write the tables and plots")
-    step.add_argument("--race", action="store_true", help="time auto against tuned Adam")
+    step.add_argument("--race", action="store_true", help="time auto against strong Adam")
     return parser
 
 

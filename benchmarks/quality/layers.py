@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -62,8 +62,10 @@ def init_mlp(key: jax.Array, widths: Sequence[int]) -> Params:
     }
 
 
-def mlp(params: Params, x: jax.Array) -> jax.Array:
+def mlp(
+    params: Params, x: jax.Array, activation: Callable[[jax.Array], jax.Array] = jax.nn.relu
+) -> jax.Array:
     x = dense(params["dense_0"], x.reshape(len(x), -1))
     for i in range(1, len(params)):
-        x = dense(params[f"dense_{i}"], jax.nn.relu(x))
+        x = dense(params[f"dense_{i}"], activation(x))
     return x

@@ -16,9 +16,10 @@ import scipy.ndimage
 
 from benchmarks.quality import data, layers, transformer
 from benchmarks.quality.layers import cross_entropy, init_mlp, mlp, sample
+from benchmarks.quality.schedules import warmup_cosine
 from benchmarks.quality.storage import on_disk
 from benchmarks.quality.task import Params, Problem
-from benchmarks.quality.training import fit, warmup_cosine
+from benchmarks.quality.training import fit
 
 Init = Callable[[jax.Array], Params]
 
@@ -99,6 +100,18 @@ def prose_transformer() -> Problem:
     """Predict the Python reference with a transformer of width 64 and 3-D attention kernels."""
     init = functools.partial(transformer.init, width=64, head_axis=True)
     return _language_model(init, transformer.loss, data.python_reference(), transformer.CONTEXT, 16)
+
+
+def source_language_model() -> Problem:
+    """Predict Python source at 2,048 tokens a batch, with two stacked blocks of width 48."""
+    init = functools.partial(transformer.init_stacked, width=48, head_axis=False, depth=2)
+    return _language_model(init, transformer.loss, data.python_source(), transformer.CONTEXT, 64)
+
+
+def prose_language_model() -> Problem:
+    """Predict the Python reference at 2,048 tokens a batch, with three stacked blocks of 32."""
+    init = functools.partial(transformer.init_stacked, width=32, head_axis=True, depth=3)
+    return _language_model(init, transformer.loss, data.python_reference(), transformer.CONTEXT, 64)
 
 
 def factorisation() -> Problem:

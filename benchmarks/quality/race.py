@@ -1,4 +1,4 @@
-"""Steps and seconds that `auto` needs to reach tuned Adam's final loss. Run on an idle machine.
+"""Steps and seconds that `auto` needs to reach strong Adam's final loss. Run on an idle machine.
 
 `auto` gets ever longer runs, each with its own `total_steps`, until its mean loss over the seeds is
 no higher than Adam's. Adam is timed at its best rate alone, as if tuning were free. Seconds are the
@@ -13,15 +13,15 @@ import numpy as np
 from benchmarks.quality import records
 from benchmarks.quality.methods import METHODS, Method
 from benchmarks.quality.task import Task
-from benchmarks.quality.training import SEEDS, program
+from benchmarks.quality.training import program
 
 FRACTIONS = (0.25, 0.33, 0.4, 0.5, 0.6, 0.75, 1.0)
 
 
-def race(task: Task, adam_rate: float, method: Method = METHODS["auto(T)"]) -> records.Record:
-    """Adam's run and each of the method's attempts, the last being the first to win, if any did."""
+def race(task: Task, best: records.Record, method: Method = METHODS["auto(T)"]) -> records.Record:
+    """The run recorded in `best`, and the method's attempts up to the first that wins."""
     task.problem  # noqa: B018  Loading the data is not part of compiling.
-    adam = _timed(task, METHODS["adam"], task.steps, adam_rate)
+    adam = _timed(task, METHODS[best["method"]], task.steps, best["rate"])
     attempts = []
     for fraction in FRACTIONS:
         attempts.append(_timed(task, method, round(fraction * task.steps), 1.0))
@@ -39,10 +39,14 @@ def race(task: Task, adam_rate: float, method: Method = METHODS["auto(T)"]) -> r
 
 def _timed(task: Task, method: Method, steps: int, rate: float) -> dict[str, Any]:
     times = [time.perf_counter()]
-    run = program(task, method.factory, steps, method.weights, checkpoints=(1.0,))
+    run = (
+        program(task, method.factory, steps, method.weights, checkpoints=(1.0,))
+        .lower(rate, 0)
+        .compile()
+    )
     times.append(time.perf_counter())
     losses = []
-    for seed in SEEDS:
+    for seed in task.seeds:
         losses.append(run(rate, seed).item())
         times.append(time.perf_counter())
     compiling, *running = np.diff(times)

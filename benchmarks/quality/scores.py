@@ -1,9 +1,9 @@
 """From records to comparisons.
 
-A method's loss on a task is its mean over the seeds. A convex task's loss is its excess over the
-minimum, floored at `FLOOR`. If the baseline is already under twice that, the task cannot show a
-halving, and it stays out of the geometric mean. A run has diverged if it overflowed or ended above
-its starting loss; it still counts in every mean. NaN stands for "not measured".
+A method's loss on a task is its mean score over the seeds; a convex task's is floored at `FLOOR`.
+Strong Adam and tuned Muon are the better of their recipes on each task. A run has diverged if it
+overflowed or ended above its starting score; it still counts in every mean. NaN stands for "not
+measured".
 """
 
 from collections.abc import Sequence
@@ -13,80 +13,78 @@ import numpy as np
 from scipy.stats import gmean
 
 from benchmarks.quality import records
-from benchmarks.quality.methods import METHODS
-from benchmarks.quality.task import Kind, Split
+from benchmarks.quality.methods import ADAM, METHODS, RECIPES
+from benchmarks.quality.task import KINDS, Kind, Split
 
 FLOOR = 1e-3
-ONE_RATE = "adam, one rate"
 
 _decode = np.vectorize(records.decode, otypes=[float])
 
 
 class Scores:
-    """The results file, on the tasks for which it has tuned Adam."""
+    """The results file, on the tasks for which it has a recipe of Adam."""
 
     def __init__(self, path: Path) -> None:
         self.records = records.load(path)
-        self._adam = {task: r for (task, method), r in self.records.items() if method == "adam"}
+        for task in {task for task, _ in self.records}:
+            for name, recipes in RECIPES.items():
+                if measured := [m for m in recipes if (task, m) in self.records]:
+                    best = min(measured, key=lambda method: self.loss(task, method))
+                    self.records[task, name] = self.records[task, best]
+        self._adam = {task: r for (task, method), r in self.records.items() if method == ADAM}
         measured = {method for _, method in self.records}
-        self.methods = ["adam", ONE_RATE, *(m for m in METHODS if m in measured - {"adam"})]
+        others = [name for name, method in METHODS.items() if method.group not in ("adam", "muon")]
+        self.methods = [method for method in (*RECIPES, *others) if method in measured]
 
-    def tasks(self, split: Split, kind: Kind | None = None) -> list[str]:
-        chosen = [r for r in self._adam.values() if r["split"] == split]
-        return sorted(r["task"] for r in chosen if kind in (None, r["kind"]))
+    def tasks(self, split: Split | None = None, kinds: Sequence[Kind] = KINDS) -> list[str]:
+        """In the order of `kinds`, then by name."""
+        chosen = [task for task, r in sorted(self._adam.items()) if split in (None, r["split"])]
+        return [task for kind in kinds for task in chosen if self.kind(task) == kind]
 
-    def adam_grid(self, task: str) -> dict[float, np.ndarray]:
-        """Each seed's final loss at each rate."""
-        return {rate: self._floored(task, losses) for rate, losses in self._adam[task]["grid"]}
+    def kind(self, task: str) -> Kind:
+        return self._adam[task]["kind"]
 
-    def one_rate(self, kind: Kind) -> float | None:
-        """Adam's best single rate on the dev tasks of this kind."""
-        grids = [self.adam_grid(task) for task in self.tasks("dev", kind)]
-        shared = sorted(set.intersection(*map(set, grids))) if grids else []
-        return min(shared, key=lambda r: gmean([grid[r].mean() for grid in grids]), default=None)
+    def measured(self, tasks: Sequence[str], method: str) -> list[str]:
+        return [task for task in tasks if (task, method) in self.records]
+
+    def grid(self, task: str, method: str) -> dict[float, np.ndarray]:
+        """The final losses at each rate tried. Of two rates, the body's, at the head's best."""
+        record = self.records[task, method]
+        grid = record["grid"]
+        if isinstance(record["rate"], list):
+            grid = [(body, losses) for (body, head), losses in grid if head == record["rate"][1]]
+        return {rate: _floored(record, losses) for rate, losses in grid}
 
     def curves(self, task: str, method: str) -> np.ndarray:
         """Losses of shape (seeds, checkpoints)."""
-        if (task, method) not in self.records:
-            return np.full(np.shape(self._adam[task]["curves"]), np.nan)
-        return self._floored(task, self.records[task, method]["curves"])
+        if record := self.records.get((task, method)):
+            return _floored(record, record["curves"])
+        return np.full(np.shape(self._adam[task]["curves"]), np.nan)
 
     def finals(self, task: str, method: str) -> np.ndarray:
         """Each seed's final loss."""
-        finals = self.curves(task, method)[:, -1]
-        if method == ONE_RATE:
-            return self.adam_grid(task).get(self.one_rate(self._adam[task]["kind"]), finals)
-        return finals
+        return self.curves(task, method)[:, -1]
 
     def loss(self, task: str, method: str) -> float:
         return float(self.finals(task, method).mean())
 
-    def diverged(self, tasks: Sequence[str], method: str) -> tuple[int, int]:
-        """How many runs diverged, and of how many."""
-        starts = np.array([self.curves(task, "adam")[:, 0] for task in tasks])
-        finals = np.array([self.finals(task, method) for task in tasks])
-        return int(np.sum(finals > starts)), int(np.sum(~np.isnan(finals)))
+    def diverged(self, task: str, method: str) -> int:
+        """How many runs diverged."""
+        curves = self.curves(task, method)
+        return int(np.sum(np.isinf(curves[:, -1]) | (curves[:, -1] > curves[:, 0])))
 
-    def counts(self, task: str, baseline: str = "adam") -> bool:
-        """Whether the task enters the geometric mean."""
-        return not (self._adam[task]["kind"] == "convex" and self.loss(task, baseline) < 2 * FLOOR)
-
-    def ratio(
-        self, tasks: Sequence[str], method: str, baseline: str = "adam"
-    ) -> tuple[float, float]:
-        """The geometric mean of loss over the baseline's, and its standard deviation over seeds."""
-        tasks = [task for task in tasks if self.counts(task, baseline)]
+    def ratio(self, tasks: Sequence[str], method: str, baseline: str = ADAM) -> float:
+        """The geometric mean of loss over the baseline's; NaN unless every task is measured."""
         if not tasks:
-            return np.nan, np.nan
+            return np.nan
         with np.errstate(invalid="ignore", divide="ignore"):
-            ratios = np.array([self.finals(t, method) / self.loss(t, baseline) for t in tasks])
-            return float(gmean(ratios.mean(1))), spread(gmean(ratios))
-
-    def _floored(self, task: str, losses: list) -> np.ndarray:
-        floor = FLOOR if self._adam[task]["kind"] == "convex" else 0
-        return np.maximum(_decode(np.array(losses, object)), floor)
+            return float(gmean([self.loss(t, method) / self.loss(t, baseline) for t in tasks]))
 
 
 def spread(per_seed: np.ndarray) -> float:
     """The sample standard deviation."""
     return float(np.std(per_seed, ddof=1)) if np.isfinite(per_seed).all() else np.nan
+
+
+def _floored(record: records.Record, losses: list) -> np.ndarray:
+    return np.maximum(_decode(np.array(losses, object)), FLOOR if record["kind"] == "convex" else 0)

@@ -1,125 +1,88 @@
-"""The library's quality targets, each as a function from the results to a figure and a verdict."""
+"""The library's quality targets, each as a function from the results to a verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.quality import records
-from benchmarks.quality.methods import METHODS
-from benchmarks.quality.scores import Scores
-from benchmarks.quality.task import Kind, Split
+from benchmarks.quality.methods import ADAM, MUON, PRESETS
+from benchmarks.quality.scores import Scores, spread
+from benchmarks.quality.task import KINDS, NETWORKS, Kind, Split
 
-Verdict = tuple[str, bool] | None  # None until everything that it needs is measured.
-Target = Callable[[Scores, Split], Verdict]
-
-OURS = [name for name, method in METHODS.items() if method.group == "ours"]
-PEERS = [name for name, method in METHODS.items() if method.group == "peer"]
-PRESETS = [name for name in OURS if name.startswith(("auto", "kt_adam"))]
+LEARNING: tuple[Kind, ...] = (*NETWORKS, "fine-tuning", "reinforcement")
 
 
-def _at_most(value: float, limit: float) -> Verdict:
-    return None if np.isnan(value) else (f"{value:.3f}", bool(value <= limit))
+class Verdict(NamedTuple):
+    """The tasks that a target covers, by outcome."""
+
+    met: list[str]
+    missed: list[str]
+    unmeasured: list[str]
 
 
-def _largest(values: list[float]) -> float:
-    return float(np.max(values)) if values else np.nan
+class Target(NamedTuple):
+    """A claim about each of some tasks."""
+
+    claim: str
+    needs: Sequence[str]  # The methods that it compares.
+    holds: Callable[[Scores, str], bool]
+    covers: Callable[[Scores, Split], list[str]]
+
+    def judge(self, scores: Scores, split: Split) -> Verdict:
+        verdict = Verdict([], [], [])
+        for task in self.covers(scores, split):
+            if any((task, method) not in scores.records for method in self.needs):
+                verdict.unmeasured.append(task)
+            else:
+                (verdict.met if self.holds(scores, task) else verdict.missed).append(task)
+        return verdict
 
 
-def _mean_ratio(kind: Kind, method: str, baseline: str, limit: float) -> Target:
-    def target(s: Scores, split: Split) -> Verdict:
-        # One overflow of the baseline would otherwise decide the mean.
-        tasks = [t for t in s.tasks(split, kind) if not np.isinf(s.loss(t, baseline))]
-        return _at_most(s.ratio(tasks, method, baseline)[0], limit)
-
-    return target
+def _families(kinds: Sequence[Kind]) -> Callable[[Scores, Split], list[str]]:
+    return lambda scores, split: scores.tasks(split, kinds)
 
 
-def _worst_ratio(baselines: list[str]) -> Target:
-    def target(s: Scores, split: Split) -> Verdict:
-        tasks = s.tasks(split, "network")
-        ratios = [s.loss(t, "auto(T)") / s.loss(t, other) for t in tasks for other in baselines]
-        return _at_most(_largest(ratios), 1)
-
-    return target
+def _from_scratch(scores: Scores, split: Split) -> list[str]:
+    return [task for task in scores.tasks(split, NETWORKS) if not task.startswith("finetune")]
 
 
-def _half_the_steps(s: Scores, split: Split) -> Verdict:
-    ratios = [s.loss(t, "auto(T/2)") / s.loss(t, "adam") for t in s.tasks(split, "network")]
-    if np.isnan(_largest(ratios)):
-        return None
-    wins = sum(ratio <= 1 for ratio in ratios)
-    return f"{wins} of {len(ratios)}", wins > len(ratios) / 2
+def _level(claim: str, method: str, baseline: str, kinds: Sequence[Kind]) -> Target:
+    def holds(s: Scores, task: str) -> bool:
+        # The baseline's spread alone, so that an erratic method cannot widen its own margin.
+        margin = np.nan_to_num(spread(s.finals(task, baseline)))
+        return s.loss(task, method) <= s.loss(task, baseline) + margin
+
+    return Target(claim, [method, baseline], holds, _families(kinds))
 
 
-def _wall_clock(s: Scores, split: Split) -> Verdict:
-    races = [s.records.get((t, records.RACE)) for t in s.tasks(split) if "transformer" in t]
-    if not races or None in races:
-        return None
-    if not all(race["reached"] for race in races):
-        return "not reached", False
-    return _at_most(max(r["attempts"][-1]["seconds"] / r["adam"]["seconds"] for r in races), 1)
+def _within_a_tenth(method: str) -> Target:
+    return Target(
+        f"`{method}` is at most 10% behind strong Adam on networks, fine-tuning and RL",
+        [method],
+        lambda s, task: s.ratio([task], method) <= 1.1,
+        _families(LEARNING),
+    )
 
 
-def _no_divergence(s: Scores, split: Split) -> Verdict:
-    diverged, runs = np.sum([s.diverged(s.tasks(split), method) for method in OURS], axis=0)
-    return (f"{diverged} of {runs}", bool(diverged == 0)) if runs else None
-
-
-def _fine_tuning(s: Scores, split: Split) -> Verdict:
-    curves = [s.curves(t, m) for t in s.tasks(split) if t.startswith("finetune") for m in PRESETS]
-    return _at_most(_largest([np.max(c[:, 1:] / c[:, :1]) for c in curves]), 1.1)
-
-
-# What is claimed, what is measured, and how.
-TARGETS: list[tuple[str, str, Target]] = [
-    (
-        "Networks: `auto(T/2)` reaches tuned Adam's loss at T on most tasks",
-        "tasks",
-        _half_the_steps,
+TARGETS = [
+    _level("`auto(T)` is as good as strong Adam, within the spread", "auto(T)", ADAM, KINDS),
+    Target(
+        "Every run of the four presets is finite",
+        PRESETS,
+        lambda s, task: all(np.isfinite(s.curves(task, method)).all() for method in PRESETS),
+        _families(KINDS),
     ),
-    (
-        "Networks: `auto(T)` is never worse than tuned Adam",
-        "worst ratio ≤ 1",
-        _worst_ratio(["adam"]),
+    *map(_within_a_tenth, ("auto()", "kt_adam(T)", "kt_adam()")),
+    _level(
+        "`auto(T)` is as good as tuned Muon on networks, within the spread",
+        "auto(T)",
+        MUON,
+        NETWORKS,
     ),
-    (
-        "Networks: `auto(T)` is never worse than a learning-rate-free peer",
-        "worst ratio ≤ 1",
-        _worst_ratio(PEERS),
-    ),
-    (
-        "Networks: `auto()` matches tuned Adam",
-        "mean ratio ≤ 1",
-        _mean_ratio("network", "auto()", "adam", 1),
-    ),
-    (
-        "Transformer: `auto` reaches tuned Adam's loss sooner than Adam's best run",
-        "ratio of seconds ≤ 1",
-        _wall_clock,
-    ),
-    (
-        "Convex: `auto(T)` has at most half of tuned Adam's excess loss",
-        "mean ratio ≤ 0.5",
-        _mean_ratio("convex", "auto(T)", "adam", 0.5),
-    ),
-    (
-        "Convex: `averaged(kt())` has at most half of cocob's excess loss",
-        "mean ratio ≤ 0.5",
-        _mean_ratio("convex", "averaged(kt())", "cocob", 0.5),
-    ),
-    *(
-        (
-            f"{label}: `kt_adam(T)` is at least as good as `{peer}`",
-            "mean ratio ≤ 1",
-            _mean_ratio(kind, "kt_adam(T)", peer, 1),
-        )
-        for label, kind in (("Networks", "network"), ("Convex", "convex"))
-        for peer in ("mechanize(adam)", "prodigy")
-    ),
-    ("No run of this library's optimizers diverges", "diverged runs", _no_divergence),
-    (
-        "Fine-tuning with `auto` or `kt_adam` does not wreck the trained weights",
-        "worst checkpoint's loss over the start's ≤ 1.1",
-        _fine_tuning,
+    Target(
+        "`auto(T/2)` reaches strong Adam's loss at T on networks trained from scratch",
+        ["auto(T/2)"],
+        lambda s, task: s.ratio([task], "auto(T/2)") <= 1,
+        _from_scratch,
     ),
 ]

@@ -1,27 +1,102 @@
 """Every task by name.
 
-Convex tasks are split by data set: none occurs in both halves. Networks are split by model and
-objective. MNIST is the only image collection at hand that is large enough, so the held-out CNN
-shares it with two dev networks; `finetune-text` is pretrained on the dev transformer's text.
+Convex tasks are split by data set: none occurs in both halves. The others are split by model,
+objective or algorithm. MNIST is the only image collection at hand that is large enough, so two
+held-out networks share it with two dev networks; `finetune-text` is pretrained on the dev
+transformer's text; and all reinforcement learning is on CartPole.
 """
 
-import functools
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from benchmarks.quality import convex, networks
-from benchmarks.quality.task import Split, Task
+import jax
+
+from benchmarks.quality import convex, dqn, fits, fortunes, networks, pinns, ppo
+from benchmarks.quality.task import Loop, Problem, Split, Task
+
+Build = Callable[[], Problem | Loop]
+
+
+def _lazy(module: str, function: str, *args: Any) -> Build:
+    """Import a task's host library only when it runs, because that takes seconds."""
+    return lambda: getattr(importlib.import_module(f"{__package__}.{module}"), function)(*args)
 
 
 def _convex(
     split: Split, dataset: str, loss: convex.Loss, features: convex.Features, batch: int
 ) -> Task:
-    build = functools.partial(convex.linear_model, dataset, loss, features, batch)
+    build = partial(convex.linear_model, dataset, loss, features, batch)
     steps = 4000 if batch == 1 else 2000
     return Task(f"{dataset}-{loss}-{features}-b{batch}", "convex", split, steps, build)
 
 
+def _language(name: str, split: Split, build: Build) -> Task:
+    decay = {"weight_decay": 0.1}
+    return Task(name, "language", split, 250, build, seeds=(0, 1), costly=True, settings=decay)
+
+
+def _minilm(name: str, split: Split, body_rate: float, *args: Any) -> Task:
+    build = _lazy("finetuning", "classifier", *args)
+    options = {"seeds": (0, 1), "costly": True, "matrices": False, "rates": (body_rate, 1e-2)}
+    return Task(name, "fine-tuning", split, 100, build, **options)
+
+
+def _variational(split: Split, dataset: str, features: convex.Features) -> Task:
+    build = _lazy("variational", dataset, features == "std")
+    return Task(f"svi-{dataset}-{features}", "variational", split, 5000, build, matrices=False)
+
+
+def _fit(name: str, split: Split, steps: int, build: Build) -> Task:
+    return Task(name, "fit", split, steps, build, matrices=False)
+
+
+_LONG_POLE = partial(ppo.ppo, 24, jax.nn.relu, carts=16, horizon=32, half_length=1.0)
+
 TASKS = {
     task.name: task
     for task in [
+        Task("tabular-mlp", "network", "dev", 1000, networks.tabular_mlp),
+        Task("autoencoder", "network", "dev", 1000, networks.autoencoder),
+        Task(
+            "source-transformer", "network", "dev", 1500, networks.source_transformer, costly=True
+        ),
+        Task("finetune-digits", "network", "dev", 600, networks.finetune_digits),
+        Task("cnn", "network", "held-out", 1000, networks.cnn),
+        Task(
+            "prose-transformer",
+            "network",
+            "held-out",
+            1500,
+            networks.prose_transformer,
+            costly=True,
+        ),
+        Task("factorisation", "network", "held-out", 1500, networks.factorisation),
+        Task("finetune-text", "network", "held-out", 1000, networks.finetune_text),
+        Task("batchnorm-digits", "normalisation", "dev", 3000, _lazy("normalisation", "digits")),
+        Task("batchnorm-mnist", "normalisation", "held-out", 1500, _lazy("normalisation", "mnist")),
+        _language("source-lm", "dev", networks.source_language_model),
+        _language("prose-lm", "held-out", networks.prose_language_model),
+        _minilm("minilm2-head-first", "dev", 1e-4, "head-first", fortunes.DEV, 2),
+        _minilm("minilm-head-first", "held-out", 1e-4, "head-first"),
+        _minilm("minilm-lora", "held-out", 3e-3, "lora"),
+        _minilm("minilm-full", "held-out", 1e-4, "full"),
+        Task("ppo", "reinforcement", "dev", 1600, ppo.ppo),
+        Task("ppo-long-pole", "reinforcement", "held-out", 1600, _LONG_POLE),
+        Task("dqn", "reinforcement", "held-out", 3000, dqn.dqn),
+        Task("burgers-pinn", "differential", "dev", 3000, pinns.burgers),
+        Task("neural-ode", "differential", "dev", 500, _lazy("odes", "neural_ode")),
+        Task("helmholtz-pinn", "differential", "held-out", 2000, pinns.helmholtz),
+        Task("sir", "differential", "held-out", 500, _lazy("odes", "sir"), matrices=False),
+        _variational("dev", "breast_cancer", "raw"),
+        _variational("dev", "breast_cancer", "std"),
+        _variational("held-out", "wine", "raw"),
+        _variational("held-out", "wine", "std"),
+        _fit("gaussian-process", "dev", 100, fits.gaussian_process),
+        _fit("gamma-regression", "dev", 50, fits.gamma_regression),
+        _fit("mixture", "held-out", 200, fits.mixture),
+        _fit("co2-curve", "held-out", 50, fits.carbon_dioxide),
         _convex("dev", "breast_cancer", "logistic", "raw", 16),
         _convex("dev", "breast_cancer", "logistic", "std", 1),
         _convex("dev", "segment", "softmax", "raw", 1),
@@ -41,13 +116,5 @@ TASKS = {
         _convex("held-out", "randhie", "squares", "std", 16),
         _convex("held-out", "randhie", "absolute", "raw", 16),
         _convex("held-out", "randhie", "absolute", "std", 1),
-        Task("tabular-mlp", "network", "dev", 1000, networks.tabular_mlp),
-        Task("autoencoder", "network", "dev", 1000, networks.autoencoder),
-        Task("source-transformer", "network", "dev", 1500, networks.source_transformer),
-        Task("finetune-digits", "network", "dev", 600, networks.finetune_digits),
-        Task("cnn", "network", "held-out", 1000, networks.cnn),
-        Task("prose-transformer", "network", "held-out", 1500, networks.prose_transformer),
-        Task("factorisation", "network", "held-out", 1500, networks.factorisation),
-        Task("finetune-text", "network", "held-out", 1000, networks.finetune_text),
     ]
 }

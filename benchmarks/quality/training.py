@@ -12,26 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.quality.task import Params, Problem, Task
+from benchmarks.quality.task import Carry, Loop, Params, Problem, Run, Task
 
-Factory = Callable[[jax.Array, int], optax.GradientTransformation]
+Rate = float | tuple[float, ...]
+Factory = Callable[..., optax.GradientTransformation]  # (rate, steps, **task.settings)
 Weights = Callable[[optax.OptState, Params], Params]
 
-SEEDS = (0, 1, 2)
 CHECKPOINTS = (0.0, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0)  # Fractions of the run.
 
 
 class Runs(NamedTuple):
-    """Values of `Task.evaluate`; infinite where a run overflowed."""
+    """A task's scores; infinite where a run overflowed."""
 
     final: np.ndarray  # (rates, seeds)
     curve: np.ndarray  # (rates, seeds, checkpoints)
-
-
-def warmup_cosine(peak: float | jax.Array, steps: int) -> optax.Schedule:
-    """A linear warm-up over 5% of the steps, then a cosine to zero. `peak` may be traced."""
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(steps // 20, 1), steps)
-    return lambda count: peak * shape(count)
 
 
 def last_iterate(state: optax.OptState, params: Params) -> Params:
@@ -42,16 +36,20 @@ def train(
     task: Task,
     factory: Factory,
     steps: int | None = None,
-    rates: Sequence[float] = (1.0,),
-    seeds: Sequence[int] = SEEDS,
+    rates: Sequence[Rate] = (1.0,),
+    seeds: Sequence[int] | None = None,
     weights: Weights = last_iterate,
 ) -> Runs:
-    """Train with `factory(rate, steps)` at each rate and seed; score `weights(state, params)`.
+    """Train with `factory(rate, steps, **task.settings)` at each rate and seed.
 
-    `steps` defaults to the task's. `rate` is traced, so it can stand for any real-valued setting.
+    The score is that of `weights(state, params)`. `steps` and `seeds` default to the task's. `rate`
+    is traced, so it can stand for any real-valued setting, or for a tuple of them.
     """
     run = program(task, factory, steps or task.steps, weights)
-    curve = np.array([[run(float(rate), int(seed)) for seed in seeds] for rate in rates], float)
+    seeds = task.seeds if seeds is None else seeds
+    curve = np.array(
+        [[run(jax.tree.map(float, rate), int(seed)) for seed in seeds] for rate in rates], float
+    )
     curve[~np.isfinite(curve)] = np.inf
     return Runs(curve[..., -1], curve)
 
@@ -63,42 +61,62 @@ def program(
     steps: int,
     weights: Weights = last_iterate,
     checkpoints: tuple[float, ...] = CHECKPOINTS,
-) -> Callable[[float, int], jax.Array]:
-    """The compiled map from a rate and a seed to the loss at each checkpoint."""
+) -> jax.stages.Wrapped:
+    """The jitted map from a rate and a seed to the score at each checkpoint."""
     problem = task.problem
 
     def run(rate: jax.Array, seed: jax.Array) -> jax.Array:
-        return fit(problem, factory(rate, steps), steps, seed, weights, checkpoints)[1]
+        optimizer = factory(rate, steps, **task.settings)
+        return fit(problem, optimizer, steps, seed, weights, checkpoints)[1]
 
-    return jax.jit(run).lower(1.0, 0).compile()
+    return jax.jit(run)
 
 
 def fit(
-    problem: Problem,
+    problem: Problem | Loop,
     optimizer: optax.GradientTransformation,
     steps: int,
     seed: int | jax.Array,
     weights: Weights = last_iterate,
     checkpoints: Sequence[float] = CHECKPOINTS,
 ) -> tuple[Params, jax.Array]:
-    """One run: the trained weights, and the loss at each checkpoint."""
-    Carry = tuple[optax.OptState, Params]
-    optimizer = optax.with_extra_args_support(optimizer)
-    init_key, batch_key = jax.random.split(jax.random.key(seed))
-    batch_keys = jax.random.split(batch_key, steps)
+    """One run: the trained weights (stacked, given replicas), and the score at each checkpoint."""
+    loop = problem if isinstance(problem, Loop) else _descent(problem)
+    rounds = steps // loop.stride
+    ends = [round(fraction * rounds) for fraction in checkpoints]
 
-    def step(index: jax.Array, carry: Carry) -> Carry:
-        state, params = carry
-        value, grads = jax.value_and_grad(problem.loss)(params, batch_keys[index])
-        updates, state = optimizer.update(grads, state, params, value=value)
-        return state, optax.apply_updates(params, updates)
+    def replica(key: jax.Array) -> tuple[Params, jax.Array]:
+        init_key, batch_key = jax.random.split(key)
+        keys = jax.random.split(batch_key, rounds)
+        run = loop.begin(optax.with_extra_args_support(optimizer), init_key)
 
-    def stretch(carry: Carry, bounds: jax.Array) -> tuple[Carry, jax.Array]:
-        carry = jax.lax.fori_loop(bounds[0], bounds[1], step, carry)
-        return carry, problem.evaluate(weights(*carry))
+        def stretch(carry: Carry, bounds: jax.Array) -> tuple[Carry, jax.Array]:
+            carry = jax.lax.fori_loop(*bounds, lambda i, c: run.advance(c, i, keys[i]), carry)
+            return carry, run.evaluate(weights(carry.state, carry.params), carry.rest)
 
-    ends = [round(fraction * steps) for fraction in checkpoints]
-    bounds = jnp.array([[0, *ends[:-1]], ends]).T
-    params = problem.init(init_key)
-    carry, curve = jax.lax.scan(stretch, (optimizer.init(params), params), bounds)
-    return weights(*carry), curve
+        carry, curve = jax.lax.scan(stretch, run.start, jnp.array([[0, *ends[:-1]], ends]).T)
+        return weights(carry.state, carry.params), curve
+
+    if loop.replicas == 1:
+        return replica(jax.random.key(seed))
+    params, curves = jax.vmap(replica)(jax.random.split(jax.random.key(seed), loop.replicas))
+    return params, 1 / jnp.mean(1 / curves, axis=0)
+
+
+def descend(
+    optimizer: optax.GradientTransformationExtraArgs, carry: Carry, value: jax.Array, grads: Params
+) -> Carry:
+    """One step of the optimizer."""
+    updates, state = optimizer.update(grads, carry.state, carry.params, value=value)
+    return Carry(state, optax.apply_updates(carry.params, updates), carry.rest)
+
+
+def _descent(problem: Problem) -> Loop:
+    def begin(optimizer: optax.GradientTransformationExtraArgs, key: jax.Array) -> Run:
+        def advance(carry: Carry, index: jax.Array, key: jax.Array) -> Carry:
+            return descend(optimizer, carry, *jax.value_and_grad(problem.loss)(carry.params, key))
+
+        params = problem.init(key)
+        return Run(Carry(optimizer.init(params), params), advance, lambda p, _: problem.evaluate(p))
+
+    return Loop(begin)

@@ -1,5 +1,6 @@
 """A pre-norm causal transformer over characters."""
 
+import functools
 import math
 
 import jax
@@ -40,15 +41,28 @@ def init(key: jax.Array, width: int, head_axis: bool, depth: int = BLOCKS) -> Pa
     }
 
 
+def init_stacked(key: jax.Array, width: int, head_axis: bool, depth: int) -> Params:
+    """As `init`, but with the blocks stacked along a first axis, for `scan`."""
+    params = init(key, width, head_axis, depth)
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params.pop("blocks"))
+    return params | {"stack": stack}
+
+
 def loss(params: Params, windows: jax.Array) -> jax.Array:
     """Next-character cross-entropy on windows of `CONTEXT + 1` tokens."""
     x = params["tokens"]["embedding"][windows[:, :-1]] + params["positions"]["embedding"]
     x = x.reshape(-1, x.shape[-1])
-    for block in params["blocks"]:
-        x += _attention(block, norm(block["attention_norm"], x))
-        x += layers.mlp(block["mlp"], norm(block["mlp_norm"], x))
+    if "stack" in params:
+        x, _ = jax.lax.scan(lambda x, block: (_block(x, block), None), x, params["stack"])
+    else:
+        x = functools.reduce(_block, params["blocks"], x)
     logits = dense(params["head"], norm(params["norm"], x))
     return layers.cross_entropy(logits, windows[:, 1:].ravel())
+
+
+def _block(x: jax.Array, block: Params) -> jax.Array:
+    x += _attention(block, norm(block["attention_norm"], x))
+    return x + layers.mlp(block["mlp"], norm(block["mlp_norm"], x))
 
 
 def _attention(block: Params, x: jax.Array) -> jax.Array:
