@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt import _tally
-from optax_kt._leaves import Tree
+from optax_kt._internal import _tally
+from optax_kt._internal._leaves import Tree
 
 
 def find(state: optax.OptState, attribute: str, *, nested: bool = True) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import pytest
 
 import optax_kt
 from benchmarks.cases.definitions import OPTIMUM, START, distance, q, train
-from optax_kt import _blocks
+from optax_kt._presets import _blocks
 from tests.optimizers import path
 
 PRESETS = pytest.mark.parametrize("preset", [optax_kt.auto, optax_kt.kt_adam])

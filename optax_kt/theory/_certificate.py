@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt import _adapters, _bettor, _inspection, _marks
-from optax_kt._kt import KTState
+from optax_kt import _inspection
+from optax_kt._betting import _bettor, _marks
+from optax_kt._betting._kt import KTState
+from optax_kt._internal import _adapters
 from optax_kt.theory._bounds import adaptive_regret_bound, regret_bound
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._bettor import fraction
+from optax_kt._betting._bettor import fraction
 from optax_kt.theory._domain import evaluate
 from optax_kt.theory._solve import Elementwise, bisect, implicit_root
 

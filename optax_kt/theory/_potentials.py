@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._bettor import CAUTION, SQUARE_WEIGHT
+from optax_kt._betting._bettor import CAUTION, SQUARE_WEIGHT
 from optax_kt.theory._domain import REACHABLE_SUM, evaluate
 
 # B(2k) / 2k, for Bernoulli numbers B: the asymptotic series of digamma and of ln Gamma.

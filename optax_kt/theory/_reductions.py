@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._bettor import CAUTION, FIRST_RELEASE, SQUARE_WEIGHT
+from optax_kt._betting._bettor import CAUTION, FIRST_RELEASE, SQUARE_WEIGHT
 from optax_kt.theory._bounds import regret_bound
 from optax_kt.theory._domain import AT_LEAST_ONE_STEP, WHOLE_STEPS, evaluate
 from optax_kt.theory._potentials import adaptive_log, released_since_start

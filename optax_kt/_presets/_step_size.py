@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt import _adapters, _arguments, _bettor, _leaves, _reduce, _tally
-from optax_kt._bettor import Bettors
-from optax_kt._leaves import Tree
-from optax_kt._passes import new_pass, stored
+from optax_kt._betting import _bettor
+from optax_kt._betting._bettor import Bettors
+from optax_kt._internal import _adapters, _arguments, _leaves, _reduce, _tally
+from optax_kt._internal._leaves import Tree
+from optax_kt._internal._passes import new_pass, stored
 
 # The coin shrinks by orders of magnitude as training converges, so its bound has to follow.
 _BOUND_DECAY = 0.999

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_kt._reduce import jointly
+from optax_kt._internal._reduce import jointly
 
 
 class Tally(NamedTuple):

@@ -6,14 +6,16 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt import _adapters, _arguments, _inspection, _schedules
-from optax_kt._adam_direction import adam_direction
-from optax_kt._averaged import averaged
-from optax_kt._guard import guard
-from optax_kt._kronecker_direction import rotated_adam
-from optax_kt._leaves import Tree
-from optax_kt._step_size import bet_step_size
-from optax_kt._weight_decay import decay_weights, with_decay_rates
+from optax_kt import _inspection
+from optax_kt._internal import _adapters, _arguments
+from optax_kt._internal._leaves import Tree
+from optax_kt._presets import _schedules
+from optax_kt._presets._adam_direction import adam_direction
+from optax_kt._presets._guard import guard
+from optax_kt._presets._kronecker_direction import rotated_adam
+from optax_kt._presets._step_size import bet_step_size
+from optax_kt._presets._weight_decay import decay_weights, with_decay_rates
+from optax_kt._wrappers._averaged import averaged
 
 Direction = Callable[[], optax.GradientTransformation]
 

@@ -10,8 +10,9 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt import _adapters, _arguments, _bettor, _leaves, _reduce, _tally
-from optax_kt._leaves import Tree
+from optax_kt._betting import _bettor
+from optax_kt._internal import _adapters, _arguments, _leaves, _reduce, _tally
+from optax_kt._internal._leaves import Tree
 
 _each = jax.tree.map
 

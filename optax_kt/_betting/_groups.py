@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from optax_kt import _bettor, _reduce, _tally
-from optax_kt._bettor import Bettors, Limits
+from optax_kt._betting import _bettor
+from optax_kt._betting._bettor import Bettors, Limits
+from optax_kt._internal import _reduce, _tally
 
 Leaves = list[jax.Array]
 

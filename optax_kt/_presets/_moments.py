@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from optax_kt._passes import repeatable_rsqrt, stored
-from optax_kt._reduce import real_product
+from optax_kt._internal._passes import repeatable_rsqrt, stored
+from optax_kt._internal._reduce import real_product
 
 _MOMENTUM = 0.85
 _LOOKAHEAD = 0.2  # The newest gradient's extra weight in a step, as in Nesterov's momentum.

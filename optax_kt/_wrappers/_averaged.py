@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt import _adapters, _arguments, _leaves
-from optax_kt._leaves import Tree
-from optax_kt._passes import stored
+from optax_kt._internal import _adapters, _arguments, _leaves
+from optax_kt._internal._leaves import Tree
+from optax_kt._internal._passes import stored
 
 
 class AveragedState(NamedTuple):

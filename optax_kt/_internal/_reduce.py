@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_kt._leaves import scalar_dtype
-from optax_kt._passes import new_pass
+from optax_kt._internal._leaves import scalar_dtype
+from optax_kt._internal._passes import new_pass
 
 
 def varying_axes(value: Any) -> frozenset:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt import _leaves, _moments
-from optax_kt._leaves import Tree
+from optax_kt._internal import _leaves
+from optax_kt._internal._leaves import Tree
+from optax_kt._presets import _moments
 
 
 class AdamDirectionState(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_kt import _moments
+from optax_kt._presets import _moments
 
 # Directions with less energy than this share of the mean hold little but rounding error.
 _DAMPING = 1e-12

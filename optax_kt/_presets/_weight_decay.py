@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt import _arguments
-from optax_kt._leaves import Tree
+from optax_kt._internal import _arguments
+from optax_kt._internal._leaves import Tree
 
 
 def decay_weights() -> optax.GradientTransformationExtraArgs:

@@ -7,19 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_kt import (
-    _adapters,
-    _arguments,
-    _bettor,
-    _coordinates,
-    _groups,
-    _leaves,
-    _marks,
-    _reduce,
-    _tally,
-)
-from optax_kt._bettor import Bettors, Limits
-from optax_kt._leaves import Tree
+from optax_kt._betting import _bettor, _coordinates, _groups, _marks
+from optax_kt._betting._bettor import Bettors, Limits
+from optax_kt._internal import _adapters, _arguments, _leaves, _reduce, _tally
+from optax_kt._internal._leaves import Tree
 
 Group = Literal["coordinate", "leaf", "global"]
 

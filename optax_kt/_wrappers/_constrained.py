@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt import _adapters, _arguments, _inspection, _leaves, _reduce
-from optax_kt._leaves import Tree
+from optax_kt import _inspection
+from optax_kt._internal import _adapters, _arguments, _leaves, _reduce
+from optax_kt._internal._leaves import Tree
 
 
 class ConstrainedState(NamedTuple):

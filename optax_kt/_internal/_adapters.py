@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt._leaves import Tree, dtype_of
+from optax_kt._internal._leaves import Tree, dtype_of
 
 
 @jax.tree_util.register_static

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_kt import _leaves
-from optax_kt._leaves import Tree
+from optax_kt._internal import _leaves
+from optax_kt._internal._leaves import Tree
 
 
 class Block(NamedTuple):

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax.experimental.shard_alike import shard_alike
 
-from optax_kt import _blocks, _eigenbasis, _leaves, _moments, _reduce
-from optax_kt._adam_direction import init_moments
-from optax_kt._eigenbasis import Factor, Factors
-from optax_kt._leaves import Tree
-from optax_kt._passes import stored
+from optax_kt._internal import _leaves, _reduce
+from optax_kt._internal._leaves import Tree
+from optax_kt._internal._passes import stored
+from optax_kt._presets import _blocks, _eigenbasis, _moments
+from optax_kt._presets._adam_direction import init_moments
+from optax_kt._presets._eigenbasis import Factor, Factors
 
 # A side gets a factor up to the first length (512 and a bias), or the second if it is the shorter.
 _ALWAYS_FACTORED = 513

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt import _bettor, _leaves, _reduce, _tally
-from optax_kt._leaves import Tree
-from optax_kt._passes import stored
+from optax_kt._betting import _bettor
+from optax_kt._internal import _leaves, _reduce, _tally
+from optax_kt._internal._leaves import Tree
+from optax_kt._internal._passes import stored
 
 # A bound this far above the gradients is halved, so that their squares never underflow.
 _STALE = 2.0**-30

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._tally import Tally
+from optax_kt._internal._tally import Tally
 
 _SKIPS = 0xFF
 _CLIPPED = 0x100

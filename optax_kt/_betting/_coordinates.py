@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt import _bettor, _marks, _tally
-from optax_kt._bettor import Bettors, Limits
-from optax_kt._passes import new_pass
-from optax_kt._reduce import divide, finite_part, real_product
+from optax_kt._betting import _bettor, _marks
+from optax_kt._betting._bettor import Bettors, Limits
+from optax_kt._internal import _tally
+from optax_kt._internal._passes import new_pass
+from optax_kt._internal._reduce import divide, finite_part, real_product
 
 
 @jax.jit

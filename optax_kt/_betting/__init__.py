@@ -1,0 +1,1 @@
+"""The round of coin betting, and `kt` as a transformation."""

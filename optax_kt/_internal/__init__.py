@@ -1,0 +1,1 @@
+"""Plumbing: trees, dtypes, argument checks, and sums across shards."""

@@ -1,0 +1,1 @@
+"""`auto` and `kt_adam`, and their parts."""

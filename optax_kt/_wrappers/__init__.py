@@ -1,0 +1,1 @@
+"""Reductions of other problems to betting."""
