@@ -267,7 +267,11 @@ def test_train_scores_the_methods_own_weights_and_passes_the_tasks_settings():
 )
 def test_every_baseline_is_set_up_to_descend(name):
     method = METHODS[name]
-    runs = train(PARABOLA, method.factory, 200, [0.01], [0], method.weights)
+
+    def clipped(rate, steps):  # As in reinforcement learning.
+        return optax.chain(optax.clip_by_global_norm(10), method.factory(rate, steps))
+
+    runs = train(PARABOLA, clipped, 200, [0.01], [0], method.weights)
     assert runs.final.item() < runs.curve[0, 0, 0]
 
 

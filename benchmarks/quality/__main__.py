@@ -18,7 +18,13 @@ from benchmarks.quality.sweep import measure
 from benchmarks.quality.task import KINDS, NETWORKS, SPLITS, Task
 from benchmarks.quality.tasks import TASKS
 
-QUICK_TASKS = ["tabular-mlp", "batchnorm-digits", "gaussian-process", "diabetes-squares-std-b1"]
+QUICK_TASKS = [
+    "tabular-mlp",
+    "batchnorm-digits",
+    "burgers-pinn",
+    "gaussian-process",
+    "diabetes-squares-std-b1",
+]
 QUICK_METHODS = ["adam-linear", "kt_adam(T)", "auto(T)"]
 
 

@@ -111,7 +111,14 @@ def _muon(schedule: Callable[[Scalar, int], optax.Schedule]) -> Method:
 
 
 def _peer(factory: Factory, weights: Weights = last_iterate, tuned: bool = False) -> Method:
-    return Method("peer", factory, weights, tuned, applies=lambda task: not task.costly)
+    skipped = ("language", "fine-tuning")  # Too costly for what they would add.
+    return Method("peer", factory, weights, tuned, applies=lambda task: task.kind not in skipped)
+
+
+def _schedule_free_params(state: optax.OptState, params: Params) -> Params:
+    # A task may have chained a clip in front.
+    own = state if isinstance(state, contrib.ScheduleFreeState) else state[-1]
+    return contrib.schedule_free_eval_params(own, params)
 
 
 def _eval_params(state: optax.OptState, params: Params) -> Params:
@@ -154,7 +161,7 @@ METHODS = {
     "cocob": _peer(lambda _, steps: contrib.cocob()),
     "schedule_free_adamw": _peer(
         lambda rate, steps: contrib.schedule_free_adamw(rate, warmup_steps=max(steps // 20, 1)),
-        contrib.schedule_free_eval_params,
+        _schedule_free_params,
         tuned=True,
     ),
 }

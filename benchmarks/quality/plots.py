@@ -52,13 +52,14 @@ def plots(scores: Scores) -> dict[str, Figure]:
 def _against_rate(scores: Scores, tasks: list[str]) -> Figure:
     figure, panels = _panels(scores, tasks)
     for task, axes in panels.items():
+        levels = []
         for recipe, style in RECIPE_STYLES.items():
             if (task, recipe) in scores.records:
                 grid = scores.grid(task, recipe)
                 # An overflow leaves by the top edge.
                 losses = np.minimum([finals.mean() for finals in grid.values()], 1e30)
                 axes.plot(list(grid), losses, label=recipe, **style)
-        levels = [scores.loss(task, ADAM)]
+                levels.append(losses.min())
         for method in PRESETS:
             finals, style = scores.finals(task, method), STYLES[method]
             if np.isfinite(finals).all():
@@ -66,7 +67,7 @@ def _against_rate(scores: Scores, tasks: list[str]) -> Figure:
                 axes.axhspan(finals.min(), finals.max(), color=style["color"], alpha=0.12, lw=0)
                 levels.append(finals.mean())
         axes.set(xscale="log", xlabel="Adam's learning rate")
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
         if scores.kind(task) in LOGARITHMIC:
             axes.set_ylim(min(levels) / 2, max(levels) * 30)
         else:

@@ -69,7 +69,7 @@ class Task:
     steps: int
     build: Callable[[], Problem | Loop] = dataclasses.field(repr=False)
     seeds: tuple[int, ...] = (0, 1, 2)
-    costly: bool = False  # If so, rates are searched on one seed, and the peers are left out.
+    costly: bool = False  # If so, rates are searched on the first seed alone.
     matrices: bool = True  # Whether Muon applies.
     rates: tuple[float, ...] = (1e-2,)  # Where the search starts. Two are for body and head.
     settings: dict[str, float] = dataclasses.field(default_factory=dict)  # For every optimizer.
