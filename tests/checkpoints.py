@@ -25,7 +25,7 @@ SHAPES = {
     "out": {"kernel": (6, 2), "bias": (2,)},
     "gain": (),
 }
-LABELS = {"hidden": "a", "norm": "b", "out": "a", "gain": "c"}
+LABELS = {"hidden": "a", "norm": "c", "out": "a", "gain": "b"}
 
 SAVED = OPTIMIZERS | {
     "direction": lambda steps: optax.chain(optax_kt.kronecker_direction(), optax.scale(0.01)),
