@@ -3,8 +3,9 @@
 from optax_kt import theory
 from optax_kt._betting._kt import KTState, kt
 from optax_kt._inspection import diagnostics, eval_params
+from optax_kt._presets._bet_step_size import bet_step_size
 from optax_kt._presets._presets import auto, kronecker_direction, kt_adam
-from optax_kt._presets._step_size import bet_step_size
+from optax_kt._upgrade._upgrade import upgrade
 from optax_kt._wrappers._averaged import averaged
 from optax_kt._wrappers._constrained import constrained
 from optax_kt._wrappers._experts import experts
@@ -22,4 +23,5 @@ __all__ = [
     "kt",
     "kt_adam",
     "theory",
+    "upgrade",
 ]

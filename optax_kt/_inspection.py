@@ -1,5 +1,6 @@
 """Reads the library's states wherever other transformations have nested them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,26 +44,29 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
         0.5
     """
     # Paths, unlike structures, still agree after masking and inside Flax NNX variables.
+    leaves = dict(jax.tree.leaves_with_path(params))
+
+    def param_like(path: Any, slot: jax.Array) -> jax.Array:
+        if path not in leaves or jnp.shape(leaves[path]) != slot.shape:
+            raise ValueError(
+                f"`params{jax.tree_util.keystr(path)}` should have shape {slot.shape}. Call "
+                "`eval_params(state, params)` with the parameters that `state` is training."
+            )
+        return jnp.asarray(leaves[path]).astype(slot.dtype)
+
+    params_like = functools.partial(jax.tree.map_with_path, param_like)
     offsets = {
         path: offset
         for node in find(state, "offset_to_average", nested=False)
-        for path, offset in jax.tree.leaves_with_path(node.offset_to_average())
+        for path, offset in jax.tree.leaves_with_path(node.offset_to_average(params_like))
     }
     if not offsets:
         return params
-    leaves = dict(jax.tree.leaves_with_path(params))
-    for path, offset in offsets.items():
-        if path not in leaves or jnp.shape(leaves[path]) != offset.shape:
-            raise ValueError(
-                f"`params{jax.tree_util.keystr(path)}` should have shape {offset.shape}. Call "
-                "`eval_params(state, params)` with the parameters that `state` is training."
-            )
 
     def shift(path: Any, leaf: Any) -> Any:
         if path not in offsets:
             return leaf
-        leaf = jnp.asarray(leaf)
-        return (leaf.astype(offsets[path].dtype) + offsets[path]).astype(leaf.dtype)
+        return (param_like(path, offsets[path]) + offsets[path]).astype(jnp.asarray(leaf).dtype)
 
     return jax.tree.map_with_path(shift, params)
 
@@ -78,7 +82,12 @@ def diagnostics(state: optax.OptState) -> dict[str, jax.Array]:
     | `skipped` | Non-finite gradient entries so far. `kt()` counts up to 255 per coordinate. |
     | `clipped` | 1 if a gradient has exceeded its bound, else 0. |
     | `saturated` | 1 if a bettor has come to its wealth cap, else 0. |
-    | `step_size` | The learned step size, before any schedule. Then `step_size_2`, and so on. |
+    | `step_size` | The learned step size, before any schedule: the geometric mean over leaves. |
+    | `rate` | Likewise, what the last step really used, after the warm-up and the decay. |
+    | `min_rate`, `max_rate` | The least and the greatest of those rates over the layers. |
+
+    Layers that have had no gradient yet are left out of the last four. A second optimizer that bets
+    on step sizes has `step_size_2`, `rate_2` and so on.
 
     Args:
         state: Any optax state.
@@ -109,5 +118,17 @@ def diagnostics(state: optax.OptState) -> dict[str, jax.Array]:
         readings["min_wealth"] = jnp.min(jnp.stack([w.min().astype(float) for w in wealths]))
         readings["max_wealth"] = jnp.max(jnp.stack([w.max().astype(float) for w in wealths]))
     for number, node in enumerate(find(state, "step_size"), start=1):
-        readings["step_size" if number == 1 else f"step_size_{number}"] = node.step_size[...]
+        suffix = "" if number == 1 else f"_{number}"
+        readings |= {key + suffix: value for key, value in _step_sizes(node).items()}
     return readings
+
+
+def _step_sizes(bettors: Any) -> dict[str, jax.Array]:
+    started, rate = bettors.age[...] > 0, bettors.rate[...]
+    counted = started | ~started.any()
+    return {
+        "step_size": jnp.exp(jnp.log(bettors.step_size[...]).mean(where=counted)),
+        "rate": jnp.exp(jnp.log(rate).mean(where=counted)),
+        "min_rate": rate.min(where=counted, initial=jnp.inf),
+        "max_rate": rate.max(),
+    }

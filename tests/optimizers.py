@@ -29,6 +29,7 @@ OPTIMIZERS = {
     "auto-horizon": lambda steps: optax_kt.auto(total_steps=steps),
 }
 DEFAULTS = ["kt", "kt_adam", "auto"]
+PRESETS = ["kt_adam", "kt_adam-horizon", "auto", "auto-horizon"]
 UNCONSTRAINED = [name for name in OPTIMIZERS if not name.startswith("experts")]
 
 

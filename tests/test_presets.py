@@ -8,7 +8,7 @@ import pytest
 
 import optax_kt
 from benchmarks.cases.definitions import OPTIMUM, START, distance, q, train
-from optax_kt._presets import _blocks
+from optax_kt._presets import _layers
 from tests.optimizers import path
 
 PRESETS = pytest.mark.parametrize("preset", [optax_kt.auto, optax_kt.kt_adam])
@@ -114,9 +114,9 @@ def test_the_direction_turns_with_the_problem():
 )
 def test_layers_become_matrices_of_inputs_by_outputs(shapes, matrices):
     tree = {k: jax.random.normal(jax.random.key(i), s) for i, (k, s) in enumerate(shapes.items())}
-    leaves, groups = jax.tree.leaves(tree), _blocks.find_blocks(tree).values()
+    leaves, groups = jax.tree.leaves(tree), _layers.find_blocks(tree).values()
     assert sorted(block.shape for blocks in groups for block in blocks) == matrices
     restored = {}
     for blocks in groups:
-        restored |= _blocks.unstack(blocks, _blocks.stack(blocks, leaves), leaves)
+        restored |= _layers.unstack(blocks, _layers.stack(blocks, leaves), leaves)
     assert distance([restored[index] for index in range(len(leaves))], leaves) == 0

@@ -1,66 +1,102 @@
-"""States saved by each release restore whole and continue to the same values.
+"""States saved by each release open whole through `upgrade`, and train on without a bump.
 
-At a release, `python -m tests.test_saved_states` adds that version's file. Never rewrite one.
+No test here pins a trajectory, so the optimizers may be retuned.
 """
 
-import importlib.metadata
-from pathlib import Path
+import functools
+import pickle
 
+import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 
 import optax_kt
-from tests.optimizers import OPTIMIZERS, simplex_params, step
+from tests.checkpoints import FOLDER, HALFWAY, SAVED, advance, start
+from tests.optimizers import each, run, simplex_params
 
-FOLDER = Path(__file__).parent / "saved_states"
-STEPS = 20
-
-
-def advance(opt, params, state, times):
-    jitted = jax.jit(lambda *args: step(opt, *args))
-    for time in times:
-        wave = np.sin(np.arange(8, dtype=np.float32) * (time + 1.3)) - 0.4
-        wave[0] = np.nan if time == 3 else wave[0]
-        params, state = jitted(params, state, {"kernel": wave[:6].reshape(3, 2), "bias": wave[6:]})
-    return params, state
+RELEASES = pytest.mark.parametrize("release", sorted(path.name for path in FOLDER.iterdir()))
 
 
-def by_path(prefix, tree):
-    return {prefix + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+@functools.cache
+def read(release):
+    folder = FOLDER / release
+    facts, flax = (
+        serialization.msgpack_restore((folder / f"{name}.msgpack").read_bytes())
+        for name in ("facts", "flax")
+    )
+    # As NumPy arrays, because the devices that they were saved from need not exist.
+    checkpointer = ocp.PyTreeCheckpointer()
+    layout = checkpointer.metadata(folder / "orbax").item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+    return facts, flax, checkpointer.restore(folder / "orbax", restore_args=as_numpy)
 
 
-def continued(opt, params, state):
-    params, state = advance(opt, params, state, range(STEPS, 2 * STEPS))
-    moved = jax.tree.map(np.subtract, optax_kt.eval_params(state, params), simplex_params())
-    return np.hstack([leaf.ravel() for leaf in jax.tree.leaves(moved)]), state
+@RELEASES
+@each(SAVED)
+def test_a_saved_state_opens_whole_and_trains_on(release, name):
+    facts, flax, orbax = (part[name] for part in read(release))
+    opt, params = SAVED[name](2 * HALFWAY), facts["params"]
+    pickled = (FOLDER / release / f"{name}.pickle").read_bytes()
+    state, *others = (optax_kt.upgrade(saved, opt, params) for saved in (pickled, flax, orbax))
+    chex.assert_trees_all_equal(state, *others)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, opt.init(params))
+    chex.assert_trees_all_close(
+        optax_kt.eval_params(state, params), facts["eval_params"], atol=1e-6
+    )
+    readings = optax_kt.diagnostics(state)
+    for key in facts["diagnostics"].keys() & {"count", "skipped", "clipped", "saturated"}:
+        assert readings[key] == facts["diagnostics"][key]
+
+    losses, then = (
+        advance(opt, params, state, range(HALFWAY, 2 * HALFWAY))[1],
+        facts["losses_after"],
+    )
+    assert losses.max() <= 1.2 * max(then.max(), facts["losses_before"][-20:].max())
+    assert losses[-20:].mean() <= 1.2 * then[-20:].mean()
+
+
+@RELEASES
+@each(["auto", "kt_adam-horizon", "bet_step_size", "averaged", "direction"])
+def test_a_state_whose_meaning_changed_does_not_restore_without_upgrade(release, name):
+    with pytest.raises(ValueError, match=r"match|size"):
+        serialization.from_state_dict(SAVED[name](1).init(start()), read(release)[1][name])
+
+
+@each(["auto", "kt_adam-horizon", "averaged-bet", "direction"])
+def test_a_current_state_passes_through(name):
+    opt = SAVED[name](20)
+    params, state = run(opt, simplex_params(), 10)
+    for saved in (state, pickle.dumps(state), serialization.to_state_dict(state)):
+        chex.assert_trees_all_equal(optax_kt.upgrade(saved, opt, params), state)
 
 
 @pytest.mark.parametrize(
-    "file", sorted(FOLDER.glob("*/*.npz")), ids=lambda f: f"{f.parent.name}-{f.stem}"
+    ("name", "opt", "message"),
+    [
+        ("auto", optax_kt.kt_adam(), "each other's state"),
+        ("auto", optax_kt.auto(total_steps=5), "`total_steps` was given"),
+        ("kt", optax_kt.auto(), "has no `watch"),
+        ("kt", optax_kt.kt(group="leaf"), "has no `wealth`"),
+        ("chain", optax.chain(optax.identity(), optax_kt.auto(total_steps=5)), "no place for"),
+    ],
 )
-def test_a_saved_state_restores_whole_and_continues(file):
-    opt, saved = OPTIMIZERS[file.stem](2 * STEPS), dict(np.load(file))
-    expected, template = saved.pop("continued"), (simplex_params(), opt.init(simplex_params()))
-    layout = by_path("saved", template)
-    assert {k: (x.shape, x.dtype) for k, x in saved.items()} == {
-        k: (x.shape, x.dtype) for k, x in layout.items()
-    }
-    restored = jax.tree.unflatten(jax.tree.structure(template), [saved[key] for key in layout])
-    moved, state = continued(opt, *restored)
-    np.testing.assert_allclose(moved, expected, atol=1e-3 * np.abs(expected).max())
-    assert optax_kt.diagnostics(state)["skipped"] == 1
+def test_another_optimizers_state_is_refused(name, opt, message):
+    with pytest.raises(ValueError, match=message):
+        optax_kt.upgrade(read("0.1.0")[1][name], opt, start())
 
 
-def test_every_optimizer_has_a_saved_state():
-    assert {file.stem for file in FOLDER.glob("*/*.npz")} == set(OPTIMIZERS)
+def test_other_params_are_refused():
+    with pytest.raises(ValueError, match="was saved with shape"):
+        optax_kt.upgrade(read("0.1.0")[1]["kt"], optax_kt.kt(), start() | {"gain": jnp.zeros(2)})
 
 
-if __name__ == "__main__":
-    release = FOLDER / importlib.metadata.version("optax-kt")
-    release.mkdir(parents=True)
-    for name, make in OPTIMIZERS.items():
-        opt = make(2 * STEPS)
-        halfway = advance(opt, simplex_params(), opt.init(simplex_params()), range(STEPS))
-        arrays = by_path("saved", halfway)
-        np.savez_compressed(release / name, continued=continued(opt, *halfway)[0], **arrays)
+def test_a_pickle_cannot_call_other_code():
+    with pytest.raises(ValueError, match=r"names `builtins\.print`"):
+        optax_kt.upgrade(pickle.dumps(print), optax_kt.kt(), start())
+    with pytest.raises(ValueError, match="msgpack_restore"):
+        optax_kt.upgrade((FOLDER / "0.1.0" / "flax.msgpack").read_bytes(), optax_kt.kt(), start())

@@ -117,7 +117,7 @@ def _rare_noise_bias(make: Make) -> float:
         return 2 * x + jnp.where(rare, 99, -1)
 
     start = np.ones(2500, np.float32)
-    return distance(train(make(100_000), gradient, start, 100_000)[0].mean(), 0)
+    return distance(train(make(20_000), gradient, start, 20_000)[0].mean(), 0)
 
 
 def _outside_edit(make: Make) -> float:
@@ -144,11 +144,11 @@ def _after(transform: optax.GradientTransformation) -> Callable:
     return lambda opt: optax.chain(opt, transform)
 
 
-def _typical_error_behind_ema(make: Make) -> float:
-    """The median over the last 10,000 steps: the lag can cause bursts, which one step may miss."""
+def _largest_error_behind_ema(make: Make) -> float:
+    """Over the last 10,000 steps: the lag can cause bursts, which one step may miss."""
     opt = optax.chain(make(30_000), optax.ema(0.9))
     errors = train(opt, q, START, 30_000, lambda x: abs(x - OPTIMUM).max())[2]
-    return distance(np.median(errors[-10_000:]), 0)
+    return distance(errors[-10_000:], 0)
 
 
 def _offset_of(start: float, offset: float, tolerance: float) -> Case:
@@ -192,7 +192,7 @@ CASES: dict[str, Case] = {
     "Warm-up from 0 in front": reaches(q, wrap=_before(_WARM_UP)),
     "Warm-up from 0 behind": reaches(q, wrap=_after(_WARM_UP)),
     "`ema` in front": reaches(q, steps=30_000, wrap=_before(optax.ema(0.9))),
-    "`ema` behind": Case(_typical_error_behind_ema),
+    "`ema` behind": Case(_largest_error_behind_ema),
     "Optimum 1e6 away": _offset_of(0, 1e6, 1e6 * TOLERANCE),
     "Optimum 1e-6 away": _offset_of(0, 1e-6, 1e-6 * TOLERANCE),
     "Start at 100, optimum 0.125 higher": _offset_of(100, 0.125, 4 * 2.0**-17),

@@ -63,15 +63,6 @@ def reserve(square_sum: jax.Array | None, limits: Limits) -> ArrayLike:
     return limits.initial_wealth * jnp.where(share > 0, share, 0)
 
 
-def reach(dtype: DTypeLike) -> float:
-    """How far a bet may take parameters of this dtype.
-
-    Updates are differences of bets, so a peak bet leaves a rounding offset of its size times the
-    dtype's resolution. Within this reach, later bets can cancel the offset.
-    """
-    return {32: 1e8, 64: 1e16}.get(jnp.finfo(dtype).bits, 1e4)
-
-
 def unknown_bound(dtype: DTypeLike) -> float:
     """Stands for the bound until the first nonzero gradient; no learned bound gets this high."""
     return 2.0 ** (jnp.finfo(dtype).maxexp - 1)

@@ -161,7 +161,7 @@ def _build(
     def limits(state: KTState, leaves: Tree) -> Limits:
         if max_wealth is not None:
             return Limits(state.initial_wealth, jnp.asarray(max_wealth, state.resolution.dtype))
-        default = _bettor.reach(_leaves.narrowest_dtype(leaves))
+        default = _leaves.reach(_leaves.narrowest_dtype(leaves))
         return Limits(state.initial_wealth, jnp.maximum(default, 100 * state.initial_wealth))
 
     def update(gradients: Tree, state: KTState, params: Tree) -> tuple[Tree, KTState]:

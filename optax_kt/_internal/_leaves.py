@@ -38,6 +38,15 @@ def narrowest_dtype(tree: Tree) -> DTypeLike:
     return max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps), default=jnp.float32)
 
 
+def reach(dtype: DTypeLike) -> float:
+    """How far a bet may take parameters of this dtype.
+
+    Updates are differences of bets, so a peak bet leaves a rounding offset of its size times the
+    dtype's resolution. Within this reach, later bets can cancel the offset.
+    """
+    return {32: 1e8, 64: 1e16}.get(jnp.finfo(dtype).bits, 1e4)
+
+
 def working_zeros(tree: Tree) -> Tree:
     """Fresh zeros, sharded like `tree`."""
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(leaf)), tree)
@@ -62,6 +71,12 @@ def working_copy(tree: Tree) -> Tree:
 def scaled(factor: jax.Array, tree: Tree) -> Tree:
     """`factor * tree`, in each leaf's own dtype."""
     return jax.tree.map(lambda leaf: factor.astype(leaf.dtype) * leaf, tree)
+
+
+def times(factors: jax.Array, tree: Tree) -> Tree:
+    """Each leaf times its own entry of `factors`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(scaled, jnp.unstack(factors), leaves))
 
 
 def combined(a: jax.Array, b: jax.Array, left: Tree, right: Tree) -> Tree:

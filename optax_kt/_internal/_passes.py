@@ -28,13 +28,3 @@ def stored(tree: Inputs) -> Inputs:
         return leaf / new_pass((leaf, jnp.ones_like(leaf)))[1]
 
     return jax.tree.map(store, tree) if jax.default_backend() == "cpu" else tree
-
-
-def repeatable_rsqrt(value: jax.Array) -> jax.Array:
-    """`1 / sqrt(value)` to 1e-10, from operations that XLA repeats instead of storing."""
-    # Halving and negating the exponent's bits is within 4%; each Newton step squares the error.
-    bits = jax.lax.stop_gradient(value).astype(jnp.float32).view(jnp.int32)
-    root = (0x5F375A86 - (bits >> 1)).view(jnp.float32).astype(value.dtype)
-    for _ in range(3):
-        root *= 1.5 - 0.5 * value * root * root
-    return root

@@ -103,8 +103,16 @@ def real_product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.real(jnp.conj(left) * right)
 
 
+def total(leaf: jax.Array, anchor: jax.Array) -> jax.Array:
+    return across_shards(jax.lax.psum, jnp.sum(leaf), anchor)
+
+
+def peak(leaf: jax.Array, anchor: jax.Array) -> jax.Array:
+    return across_shards(jax.lax.pmax, jnp.max(leaf), anchor)
+
+
 def dot(left: jax.Array, right: jax.Array, anchor: jax.Array) -> jax.Array:
-    return across_shards(jax.lax.psum, jnp.sum(real_product(left, right)), anchor)
+    return total(real_product(left, right), anchor)
 
 
 def tree_dot(left: Any, right: Any, anchor: jax.Array) -> jax.Array:

@@ -1,40 +1,66 @@
-"""Optimizers that need no settings: a guard, a direction, and a bet on the step size."""
+"""Optimizers that need no settings: a direction, and a bet on each layer's step size."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt import _inspection
-from optax_kt._internal import _adapters, _arguments
+from optax_kt._internal import _adapters, _arguments, _leaves
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _schedules
-from optax_kt._presets._adam_direction import adam_direction
-from optax_kt._presets._guard import guard
-from optax_kt._presets._kronecker_direction import rotated_adam
-from optax_kt._presets._step_size import bet_step_size
+from optax_kt._presets import _layers
+from optax_kt._presets._direction import direction
+from optax_kt._presets._step_size import bettors
+from optax_kt._presets._tail_average import TailAverageState, tail_averaged
+from optax_kt._presets._watch import WatchState, watched
 from optax_kt._presets._weight_decay import decay_weights, with_decay_rates
-from optax_kt._wrappers._averaged import averaged
 
-Direction = Callable[[], optax.GradientTransformation]
+_DECAY_SHARE = 0.7
+_WARM_UP = 20
+# A bet far above the moves really made is untested, and would wreck a fitted model when it bites.
+_STRIDES = 8.0
+
+
+class PresetState(NamedTuple):
+    """The state of `auto` and `kt_adam`: `total_steps` if it was given, and all the rest."""
+
+    total_steps: jax.Array | None
+    watch: WatchState
+
+    def offset_to_average(self, params_like: Callable[[Tree], Tree]) -> Tree:
+        watch, tail = self.watch, self.watch.inner_state
+        if not isinstance(tail, TailAverageState):
+            return None
+
+        def offset(gap: jax.Array, previous: jax.Array, param: jax.Array) -> jax.Array:
+            back = previous - jnp.where(watch.has_params, param, 0)
+            return jnp.where(gap == 0, 0, back - gap)
+
+        return jax.tree.map(offset, tail.gap, watch.previous, params_like(tail.gap))
 
 
 def auto(
-    *, total_steps: ArrayLike | None = None, weight_decay: ArrayLike = 0.0, mask: Any = None
+    *,
+    total_steps: ArrayLike | None = None,
+    weight_decay: ArrayLike = 0.0,
+    mask: Any = None,
+    max_step_size: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Trains a model with nothing to tune: `bet_step_size` on `kronecker_direction`.
+    """Trains a model with nothing to tune: bets on each layer's rate for `kronecker_direction`.
 
     Guarantee: none. docs/benchmarks.md measures it.
 
     Args:
-        total_steps: The length of the run. The steps then warm up over its first 20% and decay
-            linearly over its last 70%; after it, all updates are zero. With `None`, the run may
-            have any length, and `eval_params` returns an average of the iterates.
+        total_steps: The length of the run. The steps then decay linearly over its last 70%;
+            after it, all updates are zero. With `None`, the run may have any length, and
+            `eval_params` averages the recent parameters as far as that lowers the loss.
         weight_decay: Decoupled, as in `optax.adamw`: each step takes this much of a weight, times
             the current step size. Unless it is 0, `update` needs `params`.
         mask: Which leaves decay: booleans in a tree like the parameters or a prefix of it, or a
             function from the parameters to such a tree. By default all do.
+        max_step_size: No layer's step size exceeds this. It is in the units of Adam's rate.
 
     Returns:
         A transformation. Evaluate and ship `eval_params(state, params)`.
@@ -49,16 +75,20 @@ def auto(
         >>> print(optax_kt.eval_params(state, x).round(1))
         [  3. -40.]
     """
-    return _preset(rotated_adam, total_steps, weight_decay, mask)
+    return _preset(True, total_steps, weight_decay, mask, max_step_size)
 
 
 def kt_adam(
-    *, total_steps: ArrayLike | None = None, weight_decay: ArrayLike = 0.0, mask: Any = None
+    *,
+    total_steps: ArrayLike | None = None,
+    weight_decay: ArrayLike = 0.0,
+    mask: Any = None,
+    max_step_size: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The light sibling of `auto`: `bet_step_size` on Adam's direction, `-m / sqrt(v)`.
+    """The light sibling of `auto`: the same bets, on Adam's direction, `-m / sqrt(v)`.
 
-    The arguments are those of `auto`. The state takes 12 bytes for each float32 parameter with
-    `total_steps`, and 16 without. Guarantee: none.
+    The arguments are those of `auto`. The state takes 17 bytes for each float32 parameter with
+    `total_steps`, and 21 without. Guarantee: none.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_kt
@@ -70,7 +100,7 @@ def kt_adam(
         >>> print(optax_kt.eval_params(state, x).round(1))
         [  3. -40.]
     """
-    return _preset(adam_direction, total_steps, weight_decay, mask)
+    return _preset(False, total_steps, weight_decay, mask, max_step_size)
 
 
 def kronecker_direction() -> optax.GradientTransformationExtraArgs:
@@ -94,44 +124,84 @@ def kronecker_direction() -> optax.GradientTransformationExtraArgs:
     return _adapters.compiled(_build_direction)
 
 
-def _guarded(opt: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    def template(state: optax.OptState) -> Tree:
-        return next(_inspection.find(state, "first_moment")).first_moment
-
-    chain = optax.chain(guard(), opt)
-
-    def update(gradients: Tree, state: optax.OptState, params: Tree, **extra_args: Any) -> tuple:
-        gradients = optax.tree.cast_like(gradients, template(state))
-        return chain.update(gradients, state, params, **extra_args)
-
-    return _adapters.on_trainable_leaves(chain.init, update, template)
-
-
 def _build_direction() -> optax.GradientTransformationExtraArgs:
-    return _guarded(rotated_adam())
+    opt = direction(factored=True)
+
+    def update(gradients: Tree, state: Any, params: Tree) -> tuple[Tree, Any]:
+        return opt.update(gradients, state)
+
+    return _adapters.on_trainable_leaves(opt.init, update, lambda state: state.momentum)
+
+
+def _first_bet(params: Tree) -> ArrayLike:
+    """A share of each layer's typical weight that even a trained layer can bear."""
+    params, dtype = _leaves.working_copy(params), _leaves.scalar_dtype(params)
+    if not jax.tree.leaves(params):
+        return 1.0
+    layers = _layers.Layers(_layers.positions(params), jnp.zeros(()), dtype)
+    size = layers.sum(jax.tree.map(lambda leaf: jnp.ones_like(leaf, dtype), params))
+    typical = layers.sum(jax.tree.map(jnp.abs, params)) / size
+    # A step moves a wide layer's output more, by the root of its width.
+    share = jnp.minimum(0.2 / size**0.25, 0.01)
+    return jnp.where(typical > 0, jnp.maximum(share * typical, 1e-5), 1e-3)
+
+
+def _warm_up(age: jax.Array) -> jax.Array:
+    return jnp.minimum(age / _WARM_UP, 1)
+
+
+def open_ended(age: jax.Array) -> jax.Array:
+    """With no end to decay to, steps shrink slowly unless the bet rises to make up for it."""
+    return _warm_up(age) * jax.lax.rsqrt(1 + age / 100)
 
 
 def _build(
-    direction: Direction, *, total_steps: ArrayLike | None, weight_decay: ArrayLike
+    factored: bool,
+    *,
+    total_steps: ArrayLike | None,
+    weight_decay: ArrayLike,
+    max_step_size: ArrayLike | None,
 ) -> optax.GradientTransformationExtraArgs:
-    base = optax.chain(
-        direction(), decay_weights(), optax.scale_by_schedule(_schedules.warm_up(total_steps))
-    )
-    limit = _schedules.max_step_size(weight_decay)
+    def as_float(value: Any) -> jax.Array:
+        return jnp.asarray(value).astype(jnp.float32)
+
+    def decay(count: Any) -> jax.Array:
+        total = as_float(total_steps)
+        return jnp.clip((total - as_float(count)) / (_DECAY_SHARE * total), 0, 1)
+
+    # Weight decay may take at most a tenth of a weight in one step; more would oscillate.
+    ceiling = 0.1 / jnp.maximum(as_float(weight_decay), 1e-30)
+    if max_step_size is not None:
+        ceiling = jnp.minimum(ceiling, as_float(max_step_size))
+    base = optax.chain(direction(factored=factored), decay_weights())
     if total_steps is None:
-        opt = averaged(
-            bet_step_size(base, max_step_size=limit),
-            power=6.0,
-            interpolation=0.3,
-            age=lambda state: state.age,
-        )
+        opt = watched(tail_averaged(bettors(base, _first_bet, None, ceiling, open_ended, _STRIDES)))
     else:
-        opt = bet_step_size(base, decay=_schedules.decay(total_steps), max_step_size=limit)
-    return _guarded(opt)
+        opt = watched(bettors(base, _first_bet, decay, ceiling, _warm_up, _STRIDES))
+
+    def wrap(watch: WatchState) -> PresetState:
+        return PresetState(
+            None if total_steps is None else jnp.array(total_steps, jnp.int32), watch
+        )
+
+    def update(gradients: Tree, state: PresetState, params: Tree, **extra_args: Any) -> tuple:
+        if (state.total_steps is None) != (total_steps is None):
+            raise ValueError(
+                "`total_steps` was given for only one of this optimizer and the one that made the "
+                "state. Give it for both or neither, or call `init` again."
+            )
+        moves, watch = opt.update(gradients, state.watch, params, **extra_args)
+        return moves, wrap(watch)
+
+    return optax.GradientTransformationExtraArgs(lambda params: wrap(opt.init(params)), update)
 
 
 def _preset(
-    direction: Direction, total_steps: ArrayLike | None, weight_decay: ArrayLike, mask: Any
+    factored: bool,
+    total_steps: ArrayLike | None,
+    weight_decay: ArrayLike,
+    mask: Any,
+    max_step_size: ArrayLike | None,
 ) -> optax.GradientTransformationExtraArgs:
     if total_steps is not None:
         _arguments.check_scalar(
@@ -141,7 +211,14 @@ def _preset(
             "a whole number from 1 to 2^31 - 1",
             "Leave it out to train for any length.",
         )
+    if max_step_size is not None:
+        _arguments.check_positive("max_step_size", max_step_size, "Leave it out for no limit.")
     opt = _adapters.compiled(
-        _build, direction, uses=("decay_rates",), total_steps=total_steps, weight_decay=weight_decay
+        _build,
+        factored,
+        uses=("decay_rates",),
+        total_steps=total_steps,
+        weight_decay=weight_decay,
+        max_step_size=max_step_size,
     )
     return with_decay_rates(opt, weight_decay, mask)

@@ -1,5 +1,7 @@
-"""One bettor that sets another optimizer's step size."""
+"""A KT bettor for each layer, whose bet is its step size. docs/step-size.md explains it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,241 +10,170 @@ import optax
 from jax.typing import ArrayLike
 
 from optax_kt._betting import _bettor
-from optax_kt._betting._bettor import Bettors
-from optax_kt._internal import _adapters, _arguments, _leaves, _reduce, _tally
+from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
-from optax_kt._internal._passes import new_pass, stored
+from optax_kt._presets import _layers
+from optax_kt._presets._watch import Sighting
 
-# The coin shrinks by orders of magnitude as training converges, so its bound has to follow.
-_BOUND_DECAY = 0.999
-# Only up to this age: a bound that fell for ever would make any lag in the feedback oscillate.
-_BOUND_DECAY_AGE = 4096
-# How much of a change in the bet applies to the steps already taken. At 1, the bet could not fall
-# without undoing them; near 0, it would get its feedback too late.
-_CARRY = 0.7
-# A bet this far above its trough means that the problem has changed.
-_SURGE = 32.0
-_MAX_AGE = 500_000
-_RUIN = 1 / 16
+_ANCHOR = 0.25  # Step t enters the anchor with this weight over t, so early steps count most.
+_POOLING = 0.25  # The whole model's share in each layer's coin.
+_CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
 
 
 class StepSizeState(NamedTuple):
-    """The state of `bet_step_size`.
+    """The bettors. Each vector has an entry for each leaf; a layer's entries are equal.
 
     Attributes:
-        step_size: The current bet.
-        displacement: The distance moved so far, over the current bet.
-        wealth: What the bettor owns.
-        coin_sum: The sum of the coins, floored at 0.
+        lead: The parameters minus the anchor, a slow running average of their real values.
+        wealth: What each bettor owns.
+        coin_sum: The sum of its coins, floored at 0.
         square_sum: The sum of their squares.
-        bound: The learned bound on the coin before scaling.
-        count: The number of steps taken.
-        age: Steps since the bet last surged or was halted, up to 500,000. Older iterates are stale.
-        trough: The least bet since then.
-        tally: Skipped and capped rounds. Read it through `diagnostics`.
-        size: The number of parameters.
+        bound: The learned bound on the layer's gain.
+        model_bound: The same for the whole model, a scalar.
+        overshoot: From -1 to 1, how far recent moves have ended uphill.
+        stride: The typical size of an entry's recent moves, before any schedule.
+        age: The number of steps in which the layer had a gradient.
+        step_size: The bet.
+        rate: What the base's last step was multiplied by.
+        layer: The position of the layer's kernel.
+        count: The number of steps taken, a scalar.
         inner_state: The base optimizer's state.
     """
 
-    step_size: jax.Array
-    displacement: Tree
+    lead: Tree
     wealth: jax.Array
     coin_sum: jax.Array
     square_sum: jax.Array
     bound: jax.Array
-    count: jax.Array  # type: ignore[assignment]
+    model_bound: jax.Array
+    overshoot: jax.Array
+    stride: jax.Array
     age: jax.Array
-    trough: jax.Array
-    tally: _tally.Tally
-    size: jax.Array
+    step_size: jax.Array
+    rate: jax.Array
+    layer: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     inner_state: optax.OptState
 
-    def tallies(self) -> list[_tally.Tally]:
-        return [self.tally]
+
+def fraction(coin_sum: ArrayLike, square_sum: ArrayLike) -> jax.Array:
+    """The fraction of `kt()`, with a head start that keeps it positive."""
+    granted = coin_sum + jnp.sqrt(1 + square_sum)
+    return _bettor.fraction(granted, _bettor.adaptive_clock(jnp.asarray(square_sum), granted))
 
 
-def bet_step_size(
-    base: optax.GradientTransformation,
-    *,
-    decay: optax.Schedule | None = None,
-    initial_wealth: ArrayLike = 1e-4,
-    max_step_size: ArrayLike | None = None,
+def bettors(
+    base: optax.GradientTransformationExtraArgs,
+    first_bet: Callable[[Tree], ArrayLike],
+    decay: optax.Schedule | None,
+    ceiling: ArrayLike,
+    pace: Callable[[jax.Array], jax.Array] = jnp.ones_like,
+    strides: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Learns the learning rate of any optimizer by betting on it.
+    """Bets on the rate of `base`, inside `watched`.
 
-    The parameters are `start + s * D`, where `D` gathers the base's steps. The coin is `-<g, D>`
-    over a learned bound: positive while going further along `D` would lower the loss. The bet is
-    `s = W * S / (3 + 2 v + S)`, as in `kt()`. Here `v` is the sum of the squared coins, and `S` is
-    their sum, floored at 0, plus `sqrt(1 + v)` so that the bet stays positive. When `s` changes,
-    70% of the change applies to the steps already taken, and `D` is rescaled for the rest. A
-    bettor that has lost nearly all of its initial wealth forgets `D` and starts from where it is.
-
-    Guarantee: none. The bound on the coin decays, which the proof for `kt()` does not cover.
-
-    Args:
-        base: An optimizer that returns descent steps, such as `optax.adam(1.0)`. It gets `params`,
-            the extra arguments, and the gradients in float32 or wider with non-finite entries at 0.
-        decay: A schedule that falls from 1. It scales the base's steps, and its square scales the
-            coins, so that the bet settles as the steps do. A warm-up belongs in `base`.
-        initial_wealth: About four times the first step size. The bet climbs from it exponentially.
-        max_step_size: The bet never exceeds this.
-
-    Returns:
-        A transformation that keeps one more array for each parameter. `diagnostics` shows `s`.
-
-    Examples:
-        >>> import jax, jax.numpy as jnp, optax, optax_kt
-        >>> opt, x = optax_kt.bet_step_size(optax.adam(1.0)), jnp.zeros(())
-        >>> state, step = opt.init(x), jax.jit(opt.update)
-        >>> for _ in range(500):
-        ...     update, state = step(x - 1000, state, x)
-        ...     x = optax.apply_updates(x, update)
-        >>> print(f"{x:.0f}")
-        1000
-
-    References:
-        The reduction is that of `optax.contrib.mechanize` (Cutkosky et al., 2023).
+    `pace` is a schedule in each layer's own age. No bet exceeds `strides` typical recent moves.
     """
-    base = _arguments.as_optimizer("base", base)
-    if decay is not None and not callable(decay):
-        raise TypeError(
-            f"`decay` must be a schedule, but got {decay!r}. "
-            "Use, for example, `optax.linear_schedule(1.0, 0.0, total_steps)`."
-        )
-    _arguments.check_positive("initial_wealth", initial_wealth, "The default suits most uses.")
-    if max_step_size is not None:
-        _arguments.check_positive("max_step_size", max_step_size, "Leave it out for no limit.")
 
     def init(params: Tree) -> StepSizeState:
-        dtype = _leaves.scalar_dtype(params)
-        bettor = Bettors(
-            *(jnp.array(x, dtype) for x in (initial_wealth, 0, 0, _bettor.unknown_bound(dtype)))
-        )
+        full = functools.partial(_leaves.per_leaf, params)
+        bet = jnp.minimum(full(first_bet(params)), full(ceiling))
         return StepSizeState(
-            step_size=_bet(bettor, max_step_size),
-            displacement=_leaves.working_zeros(params),
-            **bettor._asdict(),
+            lead=_leaves.working_zeros(params),
+            wealth=bet / fraction(full(0), full(0)),
+            **{name: full(0) for name in ("coin_sum", "square_sum", "bound", "overshoot", "rate")},
+            model_bound=jnp.zeros((), bet.dtype),
+            stride=jnp.copy(bet),
+            age=full(0).astype(jnp.int32),
+            step_size=bet,
+            layer=_layers.positions(params),
             count=jnp.zeros((), jnp.int32),
-            age=jnp.zeros((), jnp.int32),
-            trough=_bet(bettor, max_step_size),
-            tally=_tally.empty(),
-            size=_reduce.make_anchor(params),
             inner_state=base.init(_leaves.working_copy(params)),
         )
 
     def update(
-        gradients: Tree, state: StepSizeState, params: Tree, **extra_args: Any
+        gradients: Tree, state: StepSizeState, params: Tree, *, sighting: Sighting, **extra: Any
     ) -> tuple[Tree, StepSizeState]:
-        if not jax.tree.leaves(gradients):
-            return gradients, state
-        _reduce.check_anchor(state.size, gradients)
-        reach = _bettor.reach(_leaves.narrowest_dtype(gradients if params is None else params))
-        finite, wide_params = _for_base(gradients, params, state.displacement)
-        steps, inner_state = base.update(finite, state.inner_state, wide_params, **extra_args)
-        factor = 1.0 if decay is None else decay(state.count)
-        moves, state = _play(
-            gradients,
-            steps,
-            state._replace(inner_state=None),
-            factor,
-            reach,
-            initial_wealth,
-            max_step_size,
-        )
-        return moves, state._replace(inner_state=inner_state)
+        steps, inner_state = base.update(gradients, state.inner_state, params, **extra)
+        limit = jnp.asarray(ceiling, state.stride.dtype)
+        if strides is not None:
+            limit = jnp.minimum(limit, strides * state.stride)
+        settings = 1.0 if decay is None else decay(state.count), limit
+        outer = state._replace(inner_state=None)
+        moves, outer = _play(gradients, steps, outer, sighting, settings, pace)
+        return moves, outer._replace(inner_state=inner_state)
 
-    return _adapters.on_trainable_leaves(init, update, lambda state: state.displacement)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-@jax.jit
-def _for_base(gradients: Tree, params: Tree, like: Tree) -> tuple[Tree, Tree]:
-    finite = jax.tree.map(_reduce.finite_part, optax.tree.cast_like(gradients, like))
-    return finite, None if params is None else optax.tree.cast_like(params, like)
+def _as_coin(gain: jax.Array, bound: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The gain over a bound that fades like 1 / t^2 and that one spike raises only so far."""
+    gain = _reduce.finite_part(gain)
+    size = jnp.abs(gain)
+    followed = jnp.clip(size, bound * time / (time + 2), jnp.where(bound > 0, 8 * bound, size))
+    unit = jnp.where(size > 0, jnp.maximum(size, followed), 1)
+    return gain / unit, jnp.where(size > 0, followed, bound)
 
 
-def _bet(bettor: Bettors, max_step_size: ArrayLike | None) -> jax.Array:
-    assert bettor.square_sum is not None
-    # A smaller head start would let single coins double the bet whenever the sum is near 0.
-    granted = bettor.coin_sum + jnp.sqrt(1 + bettor.square_sum)
-    bet = bettor.wealth * _bettor.fraction(
-        granted, _bettor.adaptive_clock(bettor.square_sum, granted)
-    )
-    return bet if max_step_size is None else jnp.minimum(bet, jnp.asarray(max_step_size, bet.dtype))
-
-
-@jax.jit
-def _survey(gradient: jax.Array, displacement: jax.Array, anchor: jax.Array) -> list[jax.Array]:
-    """One leaf's count of non-finite entries, `<g, D>`, and the float32 bits of `max |D|`."""
-    gradient = new_pass(gradient).astype(displacement.dtype)
-    skipped = (~jnp.isfinite(gradient)).astype(jnp.int32)
-    slope = _reduce.real_product(_reduce.finite_part(gradient), displacement)
-    # Compared as integers, magnitudes keep their order and the loop stays vectorised.
-    magnitude = jax.lax.stop_gradient(jnp.abs(displacement)).astype(jnp.float32).view(jnp.int32)
-    return _reduce.jointly(anchor, sums=[skipped, slope], maxima=[magnitude])
-
-
-@jax.jit
+@functools.partial(jax.jit, static_argnames="pace")
 def _play(
-    gradients: Tree,
-    steps: Tree,
-    state: StepSizeState,
-    decay: ArrayLike,
-    reach: ArrayLike,
-    initial_wealth: ArrayLike,
-    max_step_size: ArrayLike | None,
+    gradients: Tree, steps: Tree, state: StepSizeState, seen: Sighting, settings: tuple, pace: Any
 ) -> tuple[Tree, StepSizeState]:
-    dtype, old_bet = state.wealth.dtype, state.step_size
-    decay, reach = jnp.asarray(decay, dtype), jnp.asarray(reach, dtype)
-    pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(state.displacement), strict=True)
-    counts, slopes, magnitudes = zip(*(_survey(*pair, state.size) for pair in pairs), strict=True)
-    skipped = jnp.stack(counts).sum(dtype=jnp.int32)
-    slope = _reduce.finite_part(jnp.stack([slope.astype(dtype) for slope in slopes]).sum())
-    furthest = jnp.stack(magnitudes).max().view(jnp.float32).astype(dtype)
+    each, dtype = jax.tree.map, state.wealth.dtype
+    decay, limit, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
+    layers, limit = _layers.Layers(state.layer, state.count, dtype), jnp.minimum(limit, reach / 16)
+    active = layers.max(each(jnp.abs, gradients)) > 0
+    age = jnp.where(active, optax.safe_increment(state.age), state.age)
+    time = jnp.maximum(age, 1).astype(dtype)
 
-    size = jnp.abs(slope)
-    # A ruined bettor lets go of its displacement, which leads the wrong way, and of its bound.
-    is_ruined = state.wealth < _RUIN * jnp.asarray(initial_wealth, dtype)
-    fading = jnp.where(is_ruined, 0.9, jnp.where(state.age < _BOUND_DECAY_AGE, _BOUND_DECAY, 1.0))
-    is_known = state.bound < _bettor.unknown_bound(dtype)
-    bound = jnp.where(is_known & (size > 0), fading * state.bound, state.bound)
-    bound, exceeded = _bettor.raise_bound(bound, size)
-    coin = -slope / _bettor.coin_unit(size, bound, exceeded) * decay**2
-    bound = jnp.where(exceeded, jnp.minimum(bound, size), bound)
+    # What the coin is slow to tell: steps that are too long, or that rounding swallows whole.
+    uphill = each(_reduce.real_product, gradients, seen.moved)
+    spread = layers.sum(each(jnp.abs, uphill))
+    latest = _reduce.finite_part(layers.sum(uphill) / jnp.where(spread > 0, spread, 1))
+    overshoot = 0.95 * state.overshoot + 0.05 * latest
+    setback = jnp.where(seen.retreated, 0.25, jnp.where(overshoot > 0.6, 0.98, 1)).astype(dtype)
+    stuck = active & (state.rate > 0) & (layers.max(each(jnp.abs, seen.moved)) == 0)
 
-    # Once the parameters are as far out as their dtype allows, the bettor may win no more.
-    at_reach = old_bet * furthest > reach
-    at_limit = (
-        at_reach
-        if max_step_size is None
-        else at_reach | (old_bet >= jnp.asarray(max_step_size, dtype))
-    )
-    limits = _bettor.Limits(0, jnp.where(at_limit, state.wealth, jnp.finfo(dtype).max / 4))
-    wealth, refused = _bettor.settle(state.wealth, old_bet * coin, False, limits)
-    coin = jnp.where(refused, 0, coin)
-    wealth = _bettor.bail_out(wealth)
-    bettor = Bettors(
-        wealth, jnp.maximum(state.coin_sum + coin, 0), state.square_sum + coin**2, bound
-    )
-    bet = _bet(bettor, max_step_size)
+    # The coin: would more of the lead have lowered the loss?
+    keep = setback * jnp.where(stuck, 0.5, jnp.where(active, 1 - _ANCHOR / time, 1))
+    lead = _leaves.times(keep, optax.tree.add(state.lead, seen.moved))
+    gains = -layers.each(each(_reduce.real_product, gradients, lead))
+    own, bound = _as_coin(layers.pool(gains), state.bound, time)
+    shared, model_bound = _as_coin(gains.sum(), state.model_bound, time.max())
+    coin = decay * jnp.where(stuck, 1, jnp.where(active, own + _POOLING * (shared - own), 0))
 
-    halted = refused & at_reach
-    pace = jnp.where(halted, 0, decay)
-    change = _CARRY * (bet - old_bet)
-    keep = jnp.where(is_ruined, 0.5, (old_bet + change) / bet)
-    steps = optax.tree.cast_like(steps, state.displacement)
-    displacement = _leaves.combined(*stored((keep, pace)), state.displacement, steps)
-    # The new displacement stands in for the old, which can then be overwritten (see `_passes`).
-    moves = _leaves.combined(
-        *stored((change / keep, (bet - change / keep) * pace)), displacement, steps
+    # The round. A coin that would win past the limit is no coin.
+    coin = jnp.where(state.step_size >= limit, jnp.minimum(coin, 0), coin)
+    old_bet = setback * state.step_size
+    wealth = setback * state.wealth + old_bet * coin
+    coin_sum, square_sum = jnp.maximum(state.coin_sum + coin, 0), state.square_sum + coin**2
+    share = fraction(coin_sum, square_sum)
+    bet = _bettor.bail_out(jnp.minimum(wealth * share, limit))
+
+    # The move: a step at the new bet, and a part of the change in the bet applied to the lead.
+    change, schedule = (
+        jnp.where(stuck | (coin == 0), 1, wealth * share / old_bet),
+        decay * pace(time),
     )
-    tally = _tally.Tally(skipped, jnp.array(False), halted)
-    is_stale = halted | (bet > _SURGE * state.trough)
+    steps, carried = optax.tree.cast_like(steps, lead), _leaves.times(change**_CARRY - 1, lead)
+    moves = optax.tree.add(_leaves.times(schedule * bet, steps), carried)
+    moves = each(lambda move, step: jnp.where(step == 0, 0, move), moves, steps)
+
+    # The stride forgets faster than Adam's mean square, so a fit does not drift into instability.
+    moving = layers.sum(each(lambda move: move != 0, moves)) * schedule**2
+    latest = layers.sum(each(_reduce.real_product, moves, moves)) / jnp.maximum(moving, 1e-12)
+    weight = jnp.where(active & (moving > 0), 7 / jnp.minimum(time + 7, 15_000), 0)
     return moves, state._replace(
+        lead=_leaves.times(change ** (1 - _CARRY), lead),
+        wealth=bet / share,
+        coin_sum=coin_sum,
+        square_sum=square_sum,
+        bound=bound,
+        model_bound=model_bound,
+        overshoot=overshoot,
+        stride=jnp.sqrt((1 - weight) * state.stride**2 + weight * latest + 1e-30),
+        age=age,
         step_size=bet,
-        displacement=displacement,
-        **bettor._asdict(),
+        rate=schedule * bet,
         count=optax.safe_increment(state.count),
-        age=jnp.where(is_stale, 0, jnp.minimum(state.age + 1, _MAX_AGE)),
-        trough=jnp.where(is_stale, bet, jnp.minimum(state.trough, bet)),
-        tally=_tally.add(state.tally, [tally]),
     )

@@ -8,28 +8,32 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt._internal import _adapters, _arguments, _leaves
+from optax_kt._internal import _adapters, _arguments, _leaves, _reduce
 from optax_kt._internal._leaves import Tree
 from optax_kt._internal._passes import stored
 
 
 class AveragedState(NamedTuple):
-    """The state of `averaged`. Both points are kept relative to `params`, so edits carry over.
+    """The state of `averaged`. The iterate and the average are kept relative to `params`.
 
     Attributes:
         count: The number of steps taken.
         gap: The inner optimizer's iterate minus the average.
+        expected: What `params` should be after the last update.
+        has_params: Whether that update was given `params`. If not, `expected` means nothing.
         interpolation: Where `params` lies between the iterate (0) and the average (1).
         inner_state: The inner optimizer's state.
     """
 
     count: jax.Array  # type: ignore[assignment]
     gap: Tree
+    expected: Tree
+    has_params: jax.Array
     interpolation: jax.Array
     inner_state: optax.OptState
 
-    def offset_to_average(self) -> Tree:
-        return _leaves.scaled(self.interpolation - 1, self.gap)
+    def offset_to_average(self, params_like: Callable[[Tree], Tree]) -> Tree:
+        return _leaves.scaled(self.interpolation - 1, _real_gap(self, params_like(self.gap)))
 
 
 def averaged(
@@ -57,7 +61,7 @@ def averaged(
             one shortens the average's memory.
 
     Returns:
-        A transformation that keeps one more array for each parameter.
+        A transformation that keeps two more arrays for each parameter.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, optax_kt
@@ -88,6 +92,8 @@ def averaged(
         return AveragedState(
             count=jnp.zeros((), jnp.int32),
             gap=_leaves.working_zeros(params),
+            expected=_leaves.working_zeros(params),
+            has_params=jnp.array(False),
             interpolation=jnp.array(interpolation, _leaves.scalar_dtype(params)),
             inner_state=opt.init(params),
         )
@@ -95,28 +101,52 @@ def averaged(
     def update(
         gradients: Tree, state: AveragedState, params: Tree, **extra_args: Any
     ) -> tuple[Tree, AveragedState]:
-        iterate = None if params is None else _iterate(params, state.gap, state.interpolation)
+        outer, iterate = state._replace(inner_state=None), None
+        if params is not None:
+            outer, iterate = _catch_up(outer, params)
         steps, inner_state = opt.update(gradients, state.inner_state, iterate, **extra_args)
         taken = state.count if age is None else age(state.inner_state)
-        moves, state = _advance(
-            steps, state._replace(inner_state=None), taken, power, interpolation
-        )
-        if params is not None and jnp.finfo(_leaves.narrowest_dtype(params)).bits < 32:
-            state = state._replace(gap=_absorb_rounding(state, params, moves))
+        moves, state = _advance(steps, outer, params, taken, power, interpolation)
         return moves, state._replace(inner_state=inner_state)
 
     return _adapters.on_trainable_leaves(init, update, lambda state: state.gap)
 
 
+def _real_gap(state: AveragedState, params: Tree) -> Tree:
+    """The gap without what rounding, an edit or a transform behind took from the last update.
+
+    Otherwise it would gather steps that `params` never took, and the average would drift off. The
+    gap only ever shrinks here, so an edit is never amplified.
+    """
+    share = 1 - state.interpolation
+    inverse = jnp.where(state.has_params[...] & (share > 0), 1 / jnp.where(share > 0, share, 1), 0)
+
+    def shrink(gap: jax.Array, missed: jax.Array) -> jax.Array:
+        square = _reduce.real_product(gap, gap)
+        kept = 1 + _reduce.real_product(gap, missed) / jnp.where(square > 1e-18, square, jnp.inf)
+        return gap * jnp.clip(kept, 0, 1).astype(gap.dtype)
+
+    missed = _leaves.scaled(inverse, optax.tree.sub(params, state.expected))
+    return jax.tree.map(shrink, state.gap, missed)
+
+
 @jax.jit
-def _iterate(params: Tree, gap: Tree, interpolation: jax.Array) -> Tree:
-    offsets = _leaves.scaled(interpolation, gap)
-    return jax.tree.map(lambda p, d: (p.astype(d.dtype) + d).astype(p.dtype), params, offsets)
+def _catch_up(state: AveragedState, params: Tree) -> tuple[AveragedState, Tree]:
+    """The state with the real gap, and the inner optimizer's iterate."""
+    wide = optax.tree.cast_like(params, state.gap)
+    gap = _real_gap(state, wide)
+    iterate = optax.tree.add(wide, _leaves.scaled(state.interpolation, gap))
+    return state._replace(gap=gap), optax.tree.cast_like(iterate, params)
 
 
 @jax.jit
 def _advance(
-    steps: Tree, state: AveragedState, taken: jax.Array, power: ArrayLike, interpolation: ArrayLike
+    steps: Tree,
+    state: AveragedState,
+    params: Tree,
+    taken: jax.Array,
+    power: ArrayLike,
+    interpolation: ArrayLike,
 ) -> tuple[Tree, AveragedState]:
     dtype = state.interpolation.dtype
     power, interpolation = jnp.asarray(power, dtype), jnp.asarray(interpolation, dtype)
@@ -129,23 +159,6 @@ def _advance(
     # params = iterate - interpolation * gap, and the old gap follows from the new one.
     of_gap = state.interpolation * weight_over_rest + (state.interpolation - interpolation)
     moves = _leaves.combined(*stored((of_gap, 1 - state.interpolation)), gap, steps)
-    return moves, AveragedState(optax.safe_increment(state.count), gap, interpolation, None)
-
-
-@jax.jit
-def _absorb_rounding(state: AveragedState, params: Tree, moves: Tree) -> Tree:
-    """The gap that keeps the average exact when half precision loses part of a move.
-
-    Otherwise the gap would gather steps that `params` never took, and the average would drift off.
-    """
-    share = 1 - state.interpolation
-    # Close to the average, the correction would mostly add noise to the iterate.
-    inverse = jnp.where(share > 0.05, 1 / jnp.maximum(share, 0.05), 0)
-
-    def rounding(param: jax.Array, move: jax.Array) -> jax.Array:
-        if param.dtype == move.dtype:
-            return jnp.zeros_like(move)
-        exact, info = param.astype(move.dtype) + move, jnp.finfo(param.dtype)
-        return jax.lax.reduce_precision(exact, info.nexp, info.nmant) - exact
-
-    return optax.tree.add(state.gap, _leaves.scaled(inverse, jax.tree.map(rounding, params, moves)))
+    expected = moves if params is None else optax.tree.add(optax.tree.cast_like(params, gap), moves)
+    count, has_params = optax.safe_increment(state.count), jnp.array(params is not None)
+    return moves, AveragedState(count, gap, expected, has_params, interpolation, None)

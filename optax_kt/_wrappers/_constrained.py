@@ -27,7 +27,7 @@ class ConstrainedState(NamedTuple):
     size: jax.Array
     inner_state: optax.OptState
 
-    def offset_to_average(self) -> Tree:
+    def offset_to_average(self, params_like: Callable[[Tree], Tree]) -> Tree:
         return self.average_offset
 
 
@@ -75,9 +75,10 @@ def constrained(
 
     def init(params: Tree) -> ConstrainedState:
         inner_state = opt.init(params)
-        averages = any(_inspection.find(inner_state, "offset_to_average"))
+        zeros = _leaves.working_zeros(params)
+        averages = _inspection.eval_params(inner_state, zeros) is not zeros
         return ConstrainedState(
-            excess=_leaves.working_zeros(params),
+            excess=zeros,
             average_offset=_leaves.working_zeros(params) if averages else None,
             size=_reduce.make_anchor(params),
             inner_state=inner_state,

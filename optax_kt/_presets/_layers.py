@@ -1,17 +1,20 @@
 """Views a parameter tree as matrices of inputs by outputs, each with its bias as one more row.
 
 A bias is the weight of a constant input. Preconditioned apart from its kernel, it converges slowly
-whenever the inputs are not centred. A wrong guess at a pair or an orientation costs only speed.
+whenever the inputs are not centred. A missed pair or a wrong orientation costs only speed.
 """
 
 import collections
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
-from optax_kt._internal import _leaves
+from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
 
 
@@ -55,7 +58,15 @@ def _pair(kernel: tuple[int, ...], bias: tuple[int, ...], outputs_first: bool) -
     return None
 
 
-def find_blocks(tree: Tree) -> dict[str, list[Block]]:
+def _may_be_layer(kernel: str, bias: str, axes: int, siblings: int) -> bool:
+    """From two leaves' names. A pair shares a scale, so unrelated leaves must not become one."""
+    if bias.isdigit():
+        return siblings == 2 and axes > 1
+    is_short_for_bias = bias.startswith("b") and kernel.startswith(("w", "k"))
+    return is_short_for_bias or bias.startswith(("bias", "intercept"))
+
+
+def find_blocks(tree: Tree, may_be_layer: Callable = _may_be_layer) -> dict[str, list[Block]]:
     """The tree's blocks, grouped by shape and dtype so that each group is one batch of work."""
     layers = collections.defaultdict(list)
     for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
@@ -70,8 +81,12 @@ def find_blocks(tree: Tree) -> dict[str, list[Block]]:
             outputs_first = name.startswith("weight")  # Equinox's layout; Flax and Haiku differ.
             block = Block(index, None, outputs_first, *min(_cuts(shape, outputs_first), key=max))
             for other in waiting:
-                may_be_bias = other[3] == dtype and (len(members) == 2 or other[1].startswith("b"))
-                if may_be_bias and (cut := _pair(shape, other[2], outputs_first)):
+                may_be_bias = may_be_layer(name, other[1], len(shape), len(members))
+                if (
+                    may_be_bias
+                    and other[3] == dtype
+                    and (cut := _pair(shape, other[2], outputs_first))
+                ):
                     block = Block(index, other[0], *cut)
                     waiting.remove(other)
                     break
@@ -102,3 +117,41 @@ def unstack(blocks: list[Block], matrices: jax.Array, like: list[Any]) -> dict[i
         if block.bias is not None:
             leaves[block.bias] = matrix[-1]
     return {index: leaf.reshape(like[index].shape) for index, leaf in leaves.items()}
+
+
+def positions(tree: Tree) -> jax.Array:
+    """For each leaf, the position of its layer's kernel."""
+    kernels = np.arange(max(len(jax.tree.leaves(tree)), 1), dtype=np.int32)
+    for blocks in find_blocks(tree).values():
+        for block in blocks:
+            if block.bias is not None:
+                kernels[block.bias] = block.kernel
+    return jnp.array(kernels)
+
+
+class Layers(NamedTuple):
+    """Reduces a tree to a vector with an entry for each leaf, that of its whole layer.
+
+    The positions come from the state, because `shard_map` may have changed the leaves' shapes.
+    """
+
+    positions: jax.Array
+    anchor: jax.Array
+    dtype: DTypeLike
+
+    def each(self, tree: Tree) -> jax.Array:
+        """The sum of each leaf alone."""
+        leaves = (leaf.astype(self.dtype) for leaf in jax.tree.leaves(tree))
+        return jnp.stack([_reduce.total(leaf, self.anchor) for leaf in leaves])
+
+    def pool(self, per_leaf: jax.Array, segments: Callable = jax.ops.segment_sum) -> jax.Array:
+        return segments(per_leaf, self.positions, len(per_leaf))[self.positions]
+
+    def sum(self, tree: Tree) -> jax.Array:
+        return self.pool(self.each(tree))
+
+    def max(self, tree: Tree) -> jax.Array:
+        """For entries that are at least 0. It has no derivative."""
+        leaves = jax.tree.leaves(jax.lax.stop_gradient(tree))
+        peaks = [_reduce.peak(leaf, self.anchor).astype(self.dtype) for leaf in leaves]
+        return self.pool(jnp.stack(peaks), jax.ops.segment_max)

@@ -1,0 +1,117 @@
+"""The steps that the presets bet on: guarded momentum, whitened by entry or by matrix."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_kt._internal import _leaves, _reduce
+from optax_kt._internal._leaves import Tree
+from optax_kt._presets import _eigenbasis, _guard, _kronecker, _layers
+
+_MOMENTUM = 0.85
+_LOOKAHEAD = 0.2  # The newest gradient's extra weight in a step, as in Nesterov's momentum.
+_POWER = 4  # Second moments weigh step t like t^4, so their window grows with the run.
+_MAX_WINDOW = 3000
+# Below this share of its layer's bound, the momentum of an entry without a gradient is spent.
+_NEGLIGIBLE = 3e-7
+
+
+class DirectionState(NamedTuple):
+    """The state of `direction`.
+
+    Attributes:
+        momentum: The average of the guarded gradient. It is exactly 0 where an entry is idle.
+        mean_square: The average of its square, in the factors' bases but stored like the params.
+        factors: For each shape of block, the row and column factors of all such blocks; or `None`.
+        guard: The state of the guard.
+        age: For each leaf, the number of steps in which its layer had a gradient.
+        layer: For each leaf, the position of its layer's kernel.
+        count: The number of steps taken.
+        size: The number of parameters.
+    """
+
+    momentum: Tree
+    mean_square: Tree
+    factors: Any
+    guard: _guard.GuardState
+    age: jax.Array
+    layer: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    size: jax.Array
+
+
+def direction(*, factored: bool) -> optax.GradientTransformation:
+    """Descent steps at unit rate: Adam's or, if `factored`, Adam's in each layer's eigenbases."""
+
+    def init(params: Tree) -> DirectionState:
+        return DirectionState(
+            momentum=_leaves.working_zeros(params),
+            mean_square=_leaves.real_zeros(params),
+            factors=_kronecker.init(params) if factored else None,
+            guard=_guard.init(params),
+            age=_leaves.per_leaf(params, 0).astype(jnp.int32),
+            layer=_layers.positions(params),
+            count=jnp.zeros((), jnp.int32),
+            size=_reduce.make_anchor(params),
+        )
+
+    def update(
+        gradients: Tree, state: DirectionState, params: Tree = None
+    ) -> tuple[Tree, DirectionState]:
+        leaves, structure = jax.tree.flatten(optax.tree.cast_like(gradients, state.momentum))
+        if not leaves:
+            return gradients, state
+        if factored != (state.factors is not None):
+            raise ValueError(
+                "`auto` and `kt_adam` cannot use each other's state. Use the same optimizer as "
+                "for `init`, or call `init` again."
+            )
+        if factored:
+            _reduce.refuse_split(state.size, gradients, "`auto`")
+        layers = _layers.Layers(state.layer, state.size, state.guard.bound.dtype)
+        leaves, active, guard = _guard.guard(leaves, state.guard, layers)
+        negligible = _NEGLIGIBLE * jax.lax.stop_gradient(guard.bound_in_units())
+
+        # Each layer keeps its own time, so one that starts late or pauses takes no giant step.
+        age = jnp.where(active, optax.safe_increment(state.age), state.age)
+        time = jnp.maximum(age, 1).astype(layers.dtype)
+        first_weight = (1 - _MOMENTUM) / jnp.where(active, 1 - _MOMENTUM**time, 1)
+        # A short, fixed window would forget rare large gradients, and so move the optimum.
+        weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
+
+        momenta, squares = jax.tree.leaves(state.momentum), jax.tree.leaves(state.mean_square)
+        momenta = list(map(_advance, leaves, momenta, first_weight, negligible))
+        ahead = [
+            (1 - _LOOKAHEAD) * m + _LOOKAHEAD * g for m, g in zip(momenta, leaves, strict=True)
+        ]
+        if factored:
+            groups = _layers.find_blocks(gradients)
+            steps, squares, factors = _kronecker.whiten(
+                groups, leaves, ahead, squares, state.factors, (weight, time), state.count
+            )
+        else:
+            squares = list(map(_eigenbasis.blend_square, squares, leaves, weight))
+            steps, factors = list(map(_eigenbasis.adam_step, ahead, squares)), None
+        # The bases mix entries, but a frozen or unused weight must stay where it is.
+        steps = [jnp.where(mean == 0, 0, step) for mean, step in zip(ahead, steps, strict=True)]
+
+        steps, momentum, mean_square = (
+            jax.tree.unflatten(structure, part) for part in (steps, momenta, squares)
+        )
+        count = optax.safe_increment(state.count)
+        return steps, DirectionState(
+            momentum, mean_square, factors, guard, age, state.layer, count, state.size
+        )
+
+    return optax.GradientTransformation(init, update)
+
+
+@jax.jit
+def _advance(
+    gradient: jax.Array, momentum: jax.Array, weight: jax.Array, negligible: jax.Array
+) -> jax.Array:
+    momentum = _eigenbasis.blend(momentum, gradient, weight)
+    is_spent = jnp.abs(momentum) < negligible.astype(_leaves.real_dtype(momentum))
+    return jnp.where((gradient == 0) & is_spent, 0, momentum)

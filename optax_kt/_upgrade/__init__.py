@@ -1,0 +1,1 @@
+"""Opens states that earlier releases saved. No other code knows their layouts."""
