@@ -179,16 +179,31 @@ def bias_before_batch_norm(make, draw, width=64, depth=3):
     return abs(jnp.stack([layer["bias"] for layer in network[:-1]])).max()
 
 
+def worst_after_fit(losses):
+    """The highest loss after it first fell under 1e-3; the highest of all, if it never did."""
+    return jnp.where(jnp.arange(len(losses)) >= jnp.argmax(losses < 1e-3), losses, 0).max()
+
+
 def relapse_after_fit(make, draw, rows=256, width=16):
-    """The highest training loss after it first fell under 1e-3; the first, if it never did."""
     x = draw.normal(0, 1, 1000 + rows, 8)[:rows]
     labels = teach(draw, x).argmax(-1)
 
     def loss(network, *_):
         return cross_entropy(predict(network, x), labels).mean()
 
-    _, losses = draw.fit(make(5000), loss, draw.network([8, width, 3]), 5000, loss)
-    return jnp.where(jnp.arange(5000) >= jnp.argmax(losses < 1e-3), losses, 0).max()
+    return worst_after_fit(draw.fit(make(5000), loss, draw.network([8, width, 3]), 5000, loss)[1])
+
+
+def separable_rows(make, draw, rows=100, features=20):
+    """A logistic regression that can fit its rows exactly."""
+    x = draw.normal(2, 0, rows, features) * jnp.exp(draw.normal(2, 1, features))
+    labels = x @ draw.normal(2, 2, features) > 0
+
+    def loss(p, *_):
+        return optax.sigmoid_binary_cross_entropy(x @ p["w"] + p["b"], labels).mean()
+
+    start = {"w": jnp.zeros(features), "b": jnp.zeros(())}
+    return worst_after_fit(draw.fit(make(5000), loss, start, 5000, loss)[1])
 
 
 def undefined_region(make, draw, spread=0.1, start=(2.0, 1.0)):

@@ -14,6 +14,7 @@ LIMITS = {
     jobs.collinear_columns: 2,
     jobs.bias_before_batch_norm: 1,
     jobs.relapse_after_fit: 0.01,
+    jobs.separable_rows: 0.01,
     jobs.undefined_region: 0.01,
     jobs.bad_batches: 0.005,
     jobs.variational_on_raw_features: {"auto": 140, "kt_adam": 170},

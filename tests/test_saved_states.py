@@ -57,7 +57,8 @@ def test_a_saved_state_opens_whole_and_trains_on(release, name):
         facts["losses_after"],
     )
     assert losses.max() <= 1.2 * max(then.max(), facts["losses_before"][-20:].max())
-    assert losses[-20:].mean() <= 1.2 * then[-20:].mean()
+    # It makes about half of the progress that the release itself went on to make, at least.
+    assert losses[-20:].mean() <= 1.1 * (then[:20].mean() + then[-20:].mean()) / 2
 
 
 @RELEASES

@@ -20,7 +20,6 @@ _FLOOR = 1e-24  # Keeps the derivative of the inverse root finite in float32.
 _BOOST = (0.35, 0.15)
 _BOOST_DAMPING = 1e-7
 _BOOST_AGE = 50  # Earlier, a direction of little energy may just be one that was not seen yet.
-_LENGTH_POWER = 0.3
 # Keeps eigenvalues apart, and so the basis well defined, while there are few gradients.
 _SHRINKAGE = 1e-3
 
@@ -84,8 +83,13 @@ def relative_energy(mean_square: jax.Array, side: int) -> jax.Array:
 
 
 def length_weights(rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """From relative energies. Nearly empty directions count for little, or they would slow all."""
-    return (rows + 1e-15) ** _LENGTH_POWER * (columns + 1e-15) ** _LENGTH_POWER
+    """How much each direction counts in the length of a step, from the relative energies.
+
+    At power 1, the directions that hold the energy keep their steps and the boost only adds. That
+    suits a vector, whose covariance is exact. For a matrix it is a guess, so the step grows less.
+    """
+    power = 1.0 if 1 in (rows.shape[-2], columns.shape[-1]) else 0.3
+    return (rows + 1e-15) ** power * (columns + 1e-15) ** power
 
 
 def _mixed_energy(energy: jax.Array, basis: jax.Array | None) -> jax.Array:

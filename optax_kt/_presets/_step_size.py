@@ -18,6 +18,7 @@ from optax_kt._presets._watch import Sighting
 _ANCHOR = 0.25  # Step t enters the anchor with this weight over t, so early steps count most.
 _POOLING = 0.25  # The whole model's share in each layer's coin.
 _CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
+_FADE = 2  # The bound on the gain falls like this power of the time.
 
 
 class StepSizeState(NamedTuple):
@@ -30,6 +31,7 @@ class StepSizeState(NamedTuple):
         square_sum: The sum of their squares.
         bound: The learned bound on the layer's gain.
         model_bound: The same for the whole model, a scalar.
+        peak: The largest entry of the gradient so far, apart from single spikes.
         overshoot: From -1 to 1, how far recent moves have ended uphill.
         stride: The typical size of an entry's recent moves, before any schedule.
         age: The number of steps in which the layer had a gradient.
@@ -46,6 +48,7 @@ class StepSizeState(NamedTuple):
     square_sum: jax.Array
     bound: jax.Array
     model_bound: jax.Array
+    peak: jax.Array
     overshoot: jax.Array
     stride: jax.Array
     age: jax.Array
@@ -81,7 +84,10 @@ def bettors(
         return StepSizeState(
             lead=_leaves.working_zeros(params),
             wealth=bet / fraction(full(0), full(0)),
-            **{name: full(0) for name in ("coin_sum", "square_sum", "bound", "overshoot", "rate")},
+            **{
+                name: full(0)
+                for name in ("coin_sum", "square_sum", "bound", "peak", "overshoot", "rate")
+            },
             model_bound=jnp.zeros((), bet.dtype),
             stride=jnp.copy(bet),
             age=full(0).astype(jnp.int32),
@@ -107,10 +113,10 @@ def bettors(
 
 
 def _as_coin(gain: jax.Array, bound: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The gain over a bound that fades like 1 / t^2 and that one spike raises only so far."""
+    """The gain over a bound that fades with time, and that one spike raises only so far."""
     gain = _reduce.finite_part(gain)
     size = jnp.abs(gain)
-    followed = jnp.clip(size, bound * time / (time + 2), jnp.where(bound > 0, 8 * bound, size))
+    followed = jnp.clip(size, bound * time / (time + _FADE), jnp.where(bound > 0, 8 * bound, size))
     unit = jnp.where(size > 0, jnp.maximum(size, followed), 1)
     return gain / unit, jnp.where(size > 0, followed, bound)
 
@@ -122,7 +128,8 @@ def _play(
     each, dtype = jax.tree.map, state.wealth.dtype
     decay, limit, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
     layers, limit = _layers.Layers(state.layer, state.count, dtype), jnp.minimum(limit, reach / 16)
-    active = layers.max(each(jnp.abs, gradients)) > 0
+    size = layers.max(each(jnp.abs, gradients))
+    active = size > 0
     age = jnp.where(active, optax.safe_increment(state.age), state.age)
     time = jnp.maximum(age, 1).astype(dtype)
 
@@ -142,8 +149,12 @@ def _play(
     shared, model_bound = _as_coin(gains.sum(), state.model_bound, time.max())
     coin = decay * jnp.where(stuck, 1, jnp.where(active, own + _POOLING * (shared - own), 0))
 
-    # The round. A coin that would win past the limit is no coin.
-    coin = jnp.where(state.step_size >= limit, jnp.minimum(coin, 0), coin)
+    # The round. There is no winning past the limit, or on a gradient that is down to rounding.
+    peak = size.clip(
+        jnp.where(age > 2, state.peak, 0), 2 * jnp.where(state.peak > 0, state.peak, size)
+    )
+    is_spent = size < 8 * jnp.finfo(dtype).eps * peak
+    coin = jnp.where(is_spent | (state.step_size >= limit), jnp.minimum(coin, 0), coin)
     old_bet = setback * state.step_size
     wealth = setback * state.wealth + old_bet * coin
     coin_sum, square_sum = jnp.maximum(state.coin_sum + coin, 0), state.square_sum + coin**2
@@ -164,12 +175,13 @@ def _play(
     latest = layers.sum(each(_reduce.real_product, moves, moves)) / jnp.maximum(moving, 1e-12)
     weight = jnp.where(active & (moving > 0), 7 / jnp.minimum(time + 7, 15_000), 0)
     return moves, state._replace(
-        lead=_leaves.times(change ** (1 - _CARRY), lead),
+        lead=_leaves.times(change ** (1 - _CARRY) * jnp.minimum(limit / (wealth * share), 1), lead),
         wealth=bet / share,
         coin_sum=coin_sum,
         square_sum=square_sum,
         bound=bound,
         model_bound=model_bound,
+        peak=jnp.where(active, peak, state.peak),
         overshoot=overshoot,
         stride=jnp.sqrt((1 - weight) * state.stride**2 + weight * latest + 1e-30),
         age=age,

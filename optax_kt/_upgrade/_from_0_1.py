@@ -194,7 +194,9 @@ def _preset(saved: Saved, fresh: PresetState, reopen: Open) -> PresetState:
     steps = (bet.get("count") + 1).astype(lengths.dtype)
     warmth = jnp.minimum(steps / (warm_up + 1), 1) / (open_ended(steps) if averages else 1)
     bettors = _bettors(bet, blank, warmth * lengths, guard.get("unit"), direction.age > 0)
-    inner = bettors._replace(inner_state=(direction, *blank.inner_state[1:]))
+    inner = bettors._replace(
+        peak=direction.guard.unit / 4, inner_state=(direction, *blank.inner_state[1:])
+    )
     if averages:
         gap = _leaves.scaled(1 - outer.get("interpolation"), outer.at("gap").like(tail.gap))
         count = bet.get("age") // _tail_average.PERIOD * _tail_average.PERIOD
