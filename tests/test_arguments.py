@@ -25,6 +25,7 @@ BAD = [
     (STEP_SIZE, "decay", [0.9]),
     *((preset, "total_steps", [0, -5, 2.5, np.nan, 2**31]) for preset in (auto, kt_adam)),
     *((preset, "weight_decay", [-0.1, np.nan, None]) for preset in (auto, kt_adam)),
+    *((preset, "max_step_size", NOT_POSITIVE) for preset in (auto, kt_adam)),
     (averaged, "opt", [kt, 0.1]),
     (bet_step_size, "base", [optax.adam]),
     (functools.partial(constrained, kt()), "projection", [(0, 1)]),
@@ -45,6 +46,7 @@ CHANGES = [
     (STEP_SIZE, {"decay": optax.linear_schedule(1.0, 0.0, 50)}),
     (kt_adam, {"total_steps": 50}),
     (functools.partial(auto, total_steps=50), {"total_steps": 100}),
+    (auto, {"max_step_size": 1e-3}),
     (auto, {"weight_decay": 1.0}),
     (functools.partial(kt_adam, weight_decay=1.0), {"mask": {"kernel": True, "bias": False}}),
 ]
@@ -104,4 +106,17 @@ def test_a_mask_of_another_structure_is_refused():
 )
 def test_a_state_from_other_arguments_is_refused(saved, other):
     with pytest.raises(ValueError, match="another `group` or `grad_bound`"):
+        other.update(simplex_params(), saved.init(simplex_params()))
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "message"),
+    [
+        (auto(), auto(total_steps=5), "`total_steps` was given for only one"),
+        (kt_adam(total_steps=5), kt_adam(), "`total_steps` was given for only one"),
+        (kt_adam(), auto(), "each other's state"),
+    ],
+)
+def test_a_state_of_another_preset_is_refused(saved, other, message):
+    with pytest.raises(ValueError, match=message):
         other.update(simplex_params(), saved.init(simplex_params()))

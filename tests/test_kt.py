@@ -141,10 +141,10 @@ def test_skipped_entries_are_counted_up_to_255_for_each_coordinate():
     [
         (optax_kt.kt(grad_bound=1.0), 8),
         (optax_kt.kt(), 16),
-        (optax_kt.kt_adam(total_steps=9), 12),
-        (optax_kt.kt_adam(), 16),
-        (optax_kt.auto(total_steps=9), 12),
-        (optax_kt.auto(), 16),
+        (optax_kt.kt_adam(total_steps=9), 17),
+        (optax_kt.kt_adam(), 21),
+        (optax_kt.auto(total_steps=9), 17),
+        (optax_kt.auto(), 21),
     ],
 )
 def test_state_bytes_for_each_parameter(opt, size):

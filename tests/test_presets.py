@@ -39,6 +39,59 @@ def test_weight_decay_is_decoupled_and_masked(preset, mask):
     np.testing.assert_allclose(end, [2, 10], atol=0.1)
 
 
+@PRESETS
+def test_layers_find_their_own_step_sizes(preset):
+    def gradient(params, time):
+        noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), time), (2, 20))
+        return [x - far * (1 + n) for x, far, n in zip(params, (1e-2, 1e2), noise, strict=True)]
+
+    (near, far), state, _ = train(preset(), gradient, [jnp.zeros(20)] * 2, 2000)
+    assert distance(near / 1e-2, 1) < 0.3 and distance(far / 1e2, 1) < 0.3
+    readings = optax_kt.diagnostics(state)
+    assert 1e3 < readings["max_rate"] / readings["min_rate"] < 1e5
+
+
+@pytest.mark.parametrize("total_steps", [None, 40])
+def test_the_rate_is_what_was_applied_and_respects_its_limit(total_steps):
+    """Under a constant gradient, Adam's step is 1, and at the limit nothing is carried."""
+    opt = optax_kt.kt_adam(total_steps=total_steps, max_step_size=0.02)
+    points, state = path(opt, jnp.ones(()), jnp.ones(30))
+    readings = optax_kt.diagnostics(state)
+    schedule = 1.3**-0.5 if total_steps is None else 11 / 28
+    np.testing.assert_allclose(readings["step_size"], 0.02, rtol=1e-5)
+    np.testing.assert_allclose(readings["rate"], 0.02 * schedule, rtol=1e-5)
+    np.testing.assert_allclose(points[-2] - points[-1], readings["rate"], rtol=1e-3)
+
+
+@PRESETS
+@pytest.mark.parametrize("steps", [50, 200])
+def test_short_runs_converge(preset, steps):
+    assert distance(train(preset(total_steps=steps), q, START, steps)[0], OPTIMUM) < 0.1
+
+
+@PRESETS
+def test_calls_without_params_converge_and_may_alternate_with_others(preset):
+    opt, x = preset(), jnp.asarray(START)
+    state, update = opt.init(x), jax.jit(opt.update)
+    for time in range(600):
+        updates, state = update(q(x), state, x if 100 <= time < 110 else None)
+        x += updates
+    assert distance(optax_kt.eval_params(state, x), OPTIMUM) < 0.03
+
+
+def test_a_step_that_rounding_swallows_grows_until_it_shows():
+    start, opt = np.float32(1e4), optax_kt.bet_step_size(optax.adam(1.0))
+    assert distance(train(opt, lambda x, t: x - 10_001, start, 1000)[0], 10_001) < 0.03
+
+
+@PRESETS
+def test_an_entry_that_is_never_finite_again_does_not_stop_the_others(preset):
+    def gradient(x, time):
+        return q(x).at[0].add(jnp.where(time >= 3, jnp.nan, 0))
+
+    assert distance(train(preset(), gradient, START, 1000)[0][1:], OPTIMUM[1:]) < 0.03
+
+
 def test_the_bet_finds_the_scale_that_the_base_lacks():
     found = []
     for rate in (1e-3, 1.0, 1e2):
@@ -109,6 +162,7 @@ def test_the_direction_turns_with_the_problem():
         ({"kernel": (2, 8, 16)}, [(16, 16)]),
         ({"w": (9,), "b": ()}, [(10, 1)]),
         ({"scale": (6,), "bias": (6,)}, [(6, 1), (6, 1)]),
+        ({"a": (3, 2), "b": (2,)}, [(2, 1), (3, 2)]),
         ({"w1": (4, 6), "b1": (6,), "w2": (6, 6), "b2": (6,)}, [(5, 6), (7, 6)]),
     ],
 )

@@ -32,6 +32,16 @@ def test_averaged_equals_the_weighted_mean_of_the_inner_iterates(power, interpol
     np.testing.assert_allclose(points[-1], between, atol=1e-5)
 
 
+@pytest.mark.parametrize("inner", [optax_kt.kt(), optax.adam(0.1)])
+def test_the_average_follows_what_really_happened_behind_it(inner):
+    opt = optax.chain(
+        optax_kt.averaged(inner), optax.freeze([True, False]), optax.keep_params_nonnegative()
+    )
+    target = jnp.array([-1.0, 2.0])
+    weights, _, _ = train(opt, lambda xs, t: [x - target for x in xs], [jnp.ones(2)] * 2, 1000)
+    np.testing.assert_allclose(weights, [[1, 1], [0, 2]], atol=0.01)
+
+
 def test_wrappers_pass_extra_arguments_to_what_they_wrap():
     def update(updates, state, params, *, value):
         return jax.tree.map(lambda u: jnp.full_like(u, value), updates), state

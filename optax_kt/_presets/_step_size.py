@@ -59,10 +59,10 @@ class StepSizeState(NamedTuple):
     inner_state: optax.OptState
 
 
-def fraction(coin_sum: ArrayLike, square_sum: ArrayLike) -> jax.Array:
+def fraction(coin_sum: jax.Array, square_sum: jax.Array) -> jax.Array:
     """The fraction of `kt()`, with a head start that keeps it positive."""
     granted = coin_sum + jnp.sqrt(1 + square_sum)
-    return _bettor.fraction(granted, _bettor.adaptive_clock(jnp.asarray(square_sum), granted))
+    return _bettor.fraction(granted, _bettor.adaptive_clock(square_sum, granted))
 
 
 def bettors(
