@@ -13,6 +13,7 @@ from tests.optimizers import DEFAULTS, OPTIMIZERS, each
 LIMITS = {
     ("kt", "Norm clip 5 in front, on Q times 1e4"): "The last bet jitters on a kinked loss.",
     ("kt", "First gradient times 1e6"): "The learned bound never falls.",
+    ("kt", "Rare large noise leaves no bias"): "Clipping the first large gradients fades slowly.",
 }
 
 

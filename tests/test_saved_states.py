@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 
 import optax_kt
 from tests.checkpoints import FOLDER, HALFWAY, SAVED, advance, start
@@ -89,6 +89,12 @@ def test_a_current_state_passes_through(name):
 def test_another_optimizers_state_is_refused(name, opt, message):
     with pytest.raises(ValueError, match=message):
         optax_kt.upgrade(read("0.1.0")[1][name], opt, start())
+
+
+def test_a_pickle_may_hold_the_models_own_containers():
+    opt, params = optax_kt.kt_adam(), nnx.state(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+    _, state = opt.update(params, opt.init(params), params)
+    chex.assert_trees_all_equal(optax_kt.upgrade(pickle.dumps(state), opt, params), state)
 
 
 def test_other_params_are_refused():

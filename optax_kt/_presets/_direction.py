@@ -22,7 +22,7 @@ class DirectionState(NamedTuple):
     """The state of `direction`.
 
     Attributes:
-        momentum: The average of the guarded gradient. It is exactly 0 where an entry is idle.
+        first_moment: The average of the guarded gradient. It is exactly 0 where an entry is idle.
         mean_square: The average of its square, in the factors' bases but stored like the params.
         factors: For each shape of block, the row and column factors of all such blocks; or `None`.
         guard: The state of the guard.
@@ -32,7 +32,7 @@ class DirectionState(NamedTuple):
         size: The number of parameters.
     """
 
-    momentum: Tree
+    first_moment: Tree
     mean_square: Tree
     factors: Any
     guard: _guard.GuardState
@@ -47,7 +47,7 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
 
     def init(params: Tree) -> DirectionState:
         return DirectionState(
-            momentum=_leaves.working_zeros(params),
+            first_moment=_leaves.working_zeros(params),
             mean_square=_leaves.real_zeros(params),
             factors=_kronecker.init(params) if factored else None,
             guard=_guard.init(params),
@@ -60,7 +60,7 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
     def update(
         gradients: Tree, state: DirectionState, params: Tree = None
     ) -> tuple[Tree, DirectionState]:
-        leaves, structure = jax.tree.flatten(optax.tree.cast_like(gradients, state.momentum))
+        leaves, structure = jax.tree.flatten(optax.tree.cast_like(gradients, state.first_moment))
         if not leaves:
             return gradients, state
         if factored != (state.factors is not None):
@@ -81,7 +81,7 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
         # A short, fixed window would forget rare large gradients, and so move the optimum.
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
 
-        momenta, squares = jax.tree.leaves(state.momentum), jax.tree.leaves(state.mean_square)
+        momenta, squares = jax.tree.leaves(state.first_moment), jax.tree.leaves(state.mean_square)
         momenta = list(map(_advance, leaves, momenta, first_weight, negligible))
         ahead = [
             (1 - _LOOKAHEAD) * m + _LOOKAHEAD * g for m, g in zip(momenta, leaves, strict=True)

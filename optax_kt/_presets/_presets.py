@@ -130,7 +130,7 @@ def _build_direction() -> optax.GradientTransformationExtraArgs:
     def update(gradients: Tree, state: Any, params: Tree) -> tuple[Tree, Any]:
         return opt.update(gradients, state)
 
-    return _adapters.on_trainable_leaves(opt.init, update, lambda state: state.momentum)
+    return _adapters.on_trainable_leaves(opt.init, update, lambda state: state.first_moment)
 
 
 def _first_bet(params: Tree) -> ArrayLike:

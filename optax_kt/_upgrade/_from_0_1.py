@@ -100,22 +100,23 @@ def _unrotated(
     """Today's factors, and by how much each leaf's steps were longer than they are now.
 
     Both moments were in the factors' bases. This turns `first` back in place, and `second` too for
-    a pair of leaves that is no layer today; those learn their bases again.
+    a pair of leaves that is no layer today; those learn their bases again, at a lower rate.
     """
     factors, lengths = dict(fresh.factors), jnp.ones_like(scales)
     today = {
         block: (name, row)
-        for name, blocks in _layers.find_blocks(fresh.momentum).items()
+        for name, blocks in _layers.find_blocks(fresh.first_moment).items()
         for row, block in enumerate(blocks)
     }
-    for name, blocks in _layers.find_blocks(fresh.momentum, _may_have_been_layer).items():
+    for name, blocks in _layers.find_blocks(fresh.first_moment, _may_have_been_layer).items():
         group = saved.at("factors", name).like(_kronecker.identities(blocks, first))
         for row, block in enumerate(blocks):
             sides = jax.tree.map(lambda stack, row=row: stack[row, None], group)
             bases = [side and side.basis for side in sides]
             mean, square = _layers.stack([block], first), _layers.stack([block], second)
             members = [index for index in (block.kernel, block.bias) if index is not None]
-            lengths = lengths.at[jnp.array(members)].set(_old_boost(square, sides))
+            length = _old_boost(square, sides) * (1 if block in today else 0.1)
+            lengths = lengths.at[jnp.array(members)].set(length)
             mean = _eigenbasis.rotate_back(mean, *bases)
             if block in today:
                 where, row = today[block]
@@ -156,7 +157,7 @@ def _direction(
     unit = layers.pool(jnp.where(bound == unknown, 0, bound), jax.ops.segment_max)
     scales = jnp.where(unit > 0, guard.get("unit") / unit, 0)
 
-    first, structure = jax.tree.flatten(saved.at("first_moment").like(fresh.momentum))
+    first, structure = jax.tree.flatten(saved.at("first_moment").like(fresh.first_moment))
     signed = jax.tree.leaves(saved.at("second_moment").like(fresh.mean_square))
     second = list(map(jnp.abs, signed))
     factors, lengths = None, jnp.ones_like(scales)
@@ -164,7 +165,7 @@ def _direction(
         factors, lengths = _unrotated(saved, first, second, fresh, scales)
         first = [jnp.where(flag > 0, leaf, 0) for flag, leaf in zip(signed, first, strict=True)]
     state = fresh._replace(
-        momentum=_leaves.times(scales, jax.tree.unflatten(structure, first)),
+        first_moment=_leaves.times(scales, jax.tree.unflatten(structure, first)),
         mean_square=_leaves.times(scales**2, jax.tree.unflatten(structure, second)),
         factors=factors,
         guard=GuardState(

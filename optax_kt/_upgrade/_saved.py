@@ -70,14 +70,16 @@ def flattened(tree: Tree) -> Saved:
 
 
 def unpickled(data: bytes, fresh: Tree, retired: dict[tuple[str, str], type]) -> Tree:
-    """Loads arrays, the containers that `fresh` is made of, and `retired` classes. Nothing else."""
+    """Loads arrays, the classes that `fresh` is made of, and `retired` classes. Nothing else."""
     classes = dict(retired)
 
-    def note(node: Any) -> bool:
-        classes.setdefault((type(node).__module__, type(node).__qualname__), type(node))
-        return False
+    class Surveyor(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, type):
+                classes.setdefault((part.__module__, part.__qualname__), part)
+            return NotImplemented
 
-    jax.tree.leaves(fresh, is_leaf=note)
+    Surveyor(io.BytesIO()).dump(jax.tree.map(lambda _: 0, fresh))
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
