@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 
 import optax_kt
 from benchmarks.quality import finetuning, storage
-from benchmarks.quality.methods import METHODS
+from benchmarks.quality.methods import METHODS, two_rates
 from benchmarks.quality.scores import Scores
 from benchmarks.quality.tasks import TASKS
 from benchmarks.quality.training import fit
@@ -104,7 +104,7 @@ def minilm_accuracy(name):
     problem = finetuning.classifier("head-first", score="error")
     if name in OPTIMIZERS:
         return 1 - scores(problem, 100, name, [0]).item()
-    adam = METHODS["adam-linear"].factory(jnp.array([1e-4, 1e-2]), 100)
+    adam = two_rates(METHODS["adam-linear"].factory)((1e-4, 1e-2), 100)
     return 1 - jax.jit(lambda: fit(problem, adam, 100, 0, checkpoints=(1.0,))[1][0])().item()
 
 
