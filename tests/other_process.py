@@ -30,6 +30,7 @@ def resume(folder, devices):
 
 def distributed(folder, port, rank):
     """One of two processes that hold a half of each parameter."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     import numpy as np
@@ -42,7 +43,9 @@ def distributed(folder, port, rank):
     for name in NAMES:
         opt = OPTIMIZERS[name](40)
         after = sharded.advance(opt, *sharded.fresh(opt, mesh), range(40), mesh)
-        moved, _ = sharded.outcome(*jax.device_get(gather(after)))
+        # One collective at a time: Gloo can mix up those that run at once.
+        whole = jax.tree.map(lambda leaf: np.asarray(gather(leaf)), jax.block_until_ready(after))
+        moved, _ = sharded.outcome(*whole)
         np.save(Path(folder, f"{name}-{rank}.npy"), moved)
 
 
