@@ -1,5 +1,6 @@
 """The parts of `test_processes` that run in processes of their own."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -30,7 +31,9 @@ def resume(folder, devices):
 
 def distributed(folder, port, rank):
     """One of two processes that hold a half of each parameter."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # On several cores XLA starts independent collectives in any order, and Gloo mixes them up.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(rank) % len(cores)]])
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     import numpy as np
