@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_kt._internal._leaves import scalar_dtype
-from optax_kt._internal._passes import new_pass
 
 
 def varying_axes(value: Any) -> frozenset:
@@ -124,7 +123,6 @@ def tree_dot(left: Any, right: Any, anchor: jax.Array) -> jax.Array:
 @jax.jit
 def survey(gradient: jax.Array, anchor: jax.Array) -> list[jax.Array]:
     """How many entries are not finite, and the largest of the others."""
-    gradient = new_pass(gradient)
     skipped = (~jnp.isfinite(gradient)).astype(jnp.int32)
     return jointly(anchor, sums=[skipped], maxima=[jnp.abs(finite_part(gradient))])
 
