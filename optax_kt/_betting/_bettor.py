@@ -11,12 +11,61 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from optax_kt._betting._vector import dot
+
 # Where the adaptive clock starts.
 CAUTION = 2.0
 # How fast squared coins advance it. At 1, oscillations in a narrow valley die out too slowly.
 SQUARE_WEIGHT = 2.0
 # The share of its initial wealth that `kt` may bet at first. More would wipe out a network's start.
 FIRST_RELEASE = 1 / 16
+
+
+class Bettor(NamedTuple):
+    """One bettor for each entry of the arrays, or a single one whose coins are `Vector`s."""
+
+    wealth: jax.Array
+    coin_sum: Any
+    square_sum: Any = None  # The clock of an adaptive bettor.
+    count: Any = None  # type: ignore[assignment]  # The clock of the lecture's.
+    bound: Any = None  # The size of a gradient that makes a whole coin.
+
+
+class Terms(NamedTuple):
+    """The wealth that a bettor starts with, the share of it in play at first, and its cap."""
+
+    initial_wealth: ArrayLike = 1.0
+    first_release: float = 1.0
+    max_wealth: ArrayLike = jnp.inf
+
+
+OPEN = Terms()
+
+
+def bet(bettor: Bettor, terms: Terms = OPEN) -> Any:
+    """What the bettor stakes on the next coin."""
+    wealth, coin_sum, square_sum, count, _ = bettor
+    if square_sum is None:
+        return coin_sum * (wealth / (1 + count))
+    reserve = terms.initial_wealth * jnp.maximum(1 - terms.first_release * (1 + square_sum), 0)
+    clock = CAUTION + SQUARE_WEIGHT * square_sum + abs(coin_sum)
+    return coin_sum * ((wealth - reserve) / (1 + clock))
+
+
+def settle(bettor: Bettor, stake: Any, coin: Any, terms: Terms = OPEN) -> Bettor:
+    """The bettor after it has staked `stake` on a `coin` of norm at most 1."""
+    wealth, coin_sum, square_sum, count, bound = bettor
+    won = wealth + dot(stake, coin)
+    # Clamping wealth instead would let the coin sum grow until one reversal took everything.
+    allowed = won <= terms.max_wealth
+    coin = coin * allowed.astype(won.dtype)
+    return Bettor(
+        jnp.where(allowed, won, wealth),
+        coin_sum + coin,
+        None if square_sum is None else square_sum + dot(coin, coin),
+        None if count is None else count + 1,
+        bound,
+    )
 
 
 class Limits(NamedTuple):
@@ -86,7 +135,7 @@ def coin_unit(size: jax.Array, bound: jax.Array, doubled: ArrayLike) -> jax.Arra
     return jnp.where(doubled | (size > bound), size, bound)
 
 
-def settle(
+def settle_wealth(
     wealth: jax.Array, winnings: jax.Array, doubled: ArrayLike, limits: Limits
 ) -> tuple[jax.Array, jax.Array]:
     """Wealth after a round that pays `winnings` (bet times coin), and whether it was refused.

@@ -47,7 +47,7 @@ def play(
     coin, doubled = read_coin(gradient, bound)
     gain = real_product(fraction(coin_sum, square_sum, 0), coin)
     winnings = gain * (wealth - _bettor.reserve(square_sum, limits))
-    wealth, refused = _bettor.settle(wealth, winnings, doubled, limits)
+    wealth, refused = _bettor.settle_wealth(wealth, winnings, doubled, limits)
     wealth = _marks.mark_refusal(wealth, refused, limits.max_wealth)
 
     settled = new_pass((gradient, bound, wealth))

@@ -57,7 +57,7 @@ def play(
 
     sum_squared, alignment = dot(coin_sums, coin_sums), -shrink * dot(coin_sums, scaled)
     old_stake = stake(wealth, square_sum, sum_squared, 0)
-    wealth, refused = _bettor.settle(wealth, old_stake * alignment, doubled, limits)
+    wealth, refused = _bettor.settle_wealth(wealth, old_stake * alignment, doubled, limits)
 
     shrink, alignment = jnp.where(refused, 0, shrink), jnp.where(refused, 0, alignment)
     coin_squared = (shrink * scaled_size) ** 2

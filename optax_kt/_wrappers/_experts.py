@@ -166,7 +166,9 @@ def _play(losses: Tree, state: ExpertsState) -> tuple[Tree, ExpertsState]:
     ]
     state = state._replace(
         wealth=_each(
-            lambda own, won: _bettor.settle(own, won, doubled, limits)[0], state.wealth, winnings
+            lambda own, won: _bettor.settle_wealth(own, won, doubled, limits)[0],
+            state.wealth,
+            winnings,
         ),
         coin_sum=_each(record, state.coin_sum, coins),
         bound=bound,
