@@ -1,0 +1,1 @@
+"""`tracking` beside peers that are tuned for each stream in hindsight."""
