@@ -9,6 +9,7 @@ from optax_kt._upgrade._upgrade import upgrade
 from optax_kt._wrappers._averaged import averaged
 from optax_kt._wrappers._constrained import constrained
 from optax_kt._wrappers._experts import experts
+from optax_kt._wrappers._tracking._tracking import tracking
 
 __all__ = [
     "KTState",
@@ -23,5 +24,6 @@ __all__ = [
     "kt",
     "kt_adam",
     "theory",
+    "tracking",
     "upgrade",
 ]

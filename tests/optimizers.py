@@ -28,12 +28,18 @@ OPTIMIZERS = {
     "auto": lambda steps: optax_kt.auto(),
     "auto-horizon": lambda steps: optax_kt.auto(total_steps=steps),
 }
+# No release has saved a state of these yet.
+UNRELEASED = {
+    "tracking": lambda steps: optax_kt.tracking(optax_kt.kt()),
+    "experts-tracking": lambda steps: optax_kt.tracking(optax_kt.experts()),
+}
+ALL = OPTIMIZERS | UNRELEASED
 DEFAULTS = ["kt", "kt_adam", "auto"]
 PRESETS = ["kt_adam", "kt_adam-horizon", "auto", "auto-horizon"]
-UNCONSTRAINED = [name for name in OPTIMIZERS if not name.startswith("experts")]
+UNCONSTRAINED = [name for name in ALL if not name.startswith("experts")]
 
 
-def each(names=OPTIMIZERS):
+def each(names=ALL):
     return pytest.mark.parametrize("name", list(names))
 
 

@@ -28,6 +28,7 @@ from optax_kt.theory._reductions import (
     online_to_batch_rate,
     steps_for_accuracy,
 )
+from optax_kt.theory._tracking import tracking_regret_bound
 from optax_kt.theory._wealth_bounds import (
     best_log_wealth_bound,
     log_wealth_bound,
@@ -64,5 +65,6 @@ __all__ = [
     "regret_lower_bound",
     "steps_for_accuracy",
     "subgradient_regret_bound",
+    "tracking_regret_bound",
     "wealth_from_regret",
 ]
