@@ -15,7 +15,7 @@ from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
 
 # The recent moves are those of about this many rounds.
-WINDOW = 8
+WINDOW = 16
 # The rounds over which the sizes of gradients and coins are averaged.
 MEMORY = 4000
 SHORT_MEMORY = 30
@@ -41,7 +41,7 @@ class DescentState(NamedTuple):
         habit: The mean log of recent step sizes.
         scale: The root mean square of the gradients' entries.
         squares: Each entry's mean square, over `scale` squared.
-        average: The parameters, averaged over `WINDOW` rounds.
+        trail: The parameters without their recent moves.
         coin_squares: The coins' mean square before scaling, over the long and the short memory.
         limit: No step takes a parameter further than this from 0.
     """
@@ -51,7 +51,7 @@ class DescentState(NamedTuple):
     habit: jax.Array
     scale: jax.Array
     squares: Tree
-    average: Tree
+    trail: Tree
     coin_squares: jax.Array
     limit: jax.Array
 
@@ -69,7 +69,7 @@ def init(params: Tree, *, step_size: jax.Array) -> DescentState:
         habit=jnp.log(step_size).astype(dtype),
         scale=jnp.zeros((), dtype),
         squares=optax.tree.ones_like(_leaves.real_zeros(params)),
-        average=_leaves.working_zeros(params),
+        trail=_leaves.working_zeros(params),
         coin_squares=jnp.zeros(2, dtype),
         limit=jnp.zeros((), dtype),
     )
@@ -112,27 +112,23 @@ def _toss(
     gradients: Tree, point: Tree, state: DescentState, age: jax.Array
 ) -> tuple[jax.Array, DescentState]:
     """The gradient's pull along the recent moves, over its usual size."""
-
-    def norm(tree: Tree) -> jax.Array:
-        return _reduce.safe_sqrt(_reduce.tree_dot(tree, tree, state.age))
-
-    moves = _leaves.scaled(1 / state.step_size, optax.tree.sub(point, state.average))
-    pull = _ratio(-_reduce.tree_dot(gradients, moves, state.age), norm(moves))
+    moves = _leaves.scaled(1 / state.step_size, optax.tree.sub(point, state.trail))
+    length = _reduce.safe_sqrt(_reduce.tree_dot(moves, moves, state.age))
+    pull = _ratio(-_reduce.tree_dot(gradients, moves, state.age), length)
 
     weights = 1 / jnp.minimum(age, jnp.array([MEMORY, SHORT_MEMORY], age.dtype))
     squares = state.coin_squares + weights * (pull**2 - state.coin_squares)
     # With the long memory, a jump makes large coins. It starts afresh once they have become tiny.
     squares = jnp.where(squares > 100 * squares[1], squares[1], squares)
-    coin = _ratio(pull, _reduce.safe_sqrt(squares[0]))
-
-    # Steps that a transform behind has held back are no reason for larger ones.
-    taken = jnp.minimum(_ratio(100 * norm(moves), norm(gradients)), 1)
-    return jnp.where(coin > 0, taken * coin, coin), state._replace(coin_squares=squares)
+    return _ratio(pull, _reduce.safe_sqrt(squares[0])), state._replace(coin_squares=squares)
 
 
 def _settle(coin: jax.Array, state: DescentState, age: jax.Array) -> DescentState:
     log_size = jnp.log(state.step_size) + (STAKE + OPENING_STAKE / (age + OPENING)) * coin
-    log_size += RETURN * jnp.clip(state.habit - log_size, -1, 1)
+    # The return must stay weaker than coins that all agree, however small they have become.
+    long, short = state.coin_squares
+    strength = jnp.minimum(RETURN, STAKE / 2 * _reduce.safe_sqrt(_ratio(short, long)))
+    log_size += strength * jnp.clip(state.habit - log_size, -1, 1)
     # From the floor, it can still climb back within a few thousand rounds.
     log_size = jnp.clip(log_size, 2 * math.log(jnp.finfo(age.dtype).eps), jnp.log(state.limit))
     habit = state.habit + (log_size - state.habit) / jnp.maximum(HABIT * age, 1)
@@ -147,7 +143,7 @@ def update(gradients: Tree, state: DescentState, params: Tree) -> tuple[Tree, De
     state = state._replace(
         age=optax.safe_increment(state.age),
         scale=jnp.where(state.scale > 0, state.scale, jnp.where(peak > 0, peak, 1)),
-        average=optax.tree.where(state.age > 0, state.average, point),
+        trail=optax.tree.where(state.age > 0, state.trail, point),
         limit=jnp.where(state.age > 0, state.limit, reach),
     )
     age = state.age.astype(peak.dtype)
@@ -164,5 +160,8 @@ def update(gradients: Tree, state: DescentState, params: Tree) -> tuple[Tree, De
         return jnp.where(jnp.abs(x + step) > jnp.maximum(limit, distance), 0, step)
 
     moves = _each(move, gradients, state.squares, point, params)
-    state = state._replace(average=optax.incremental_update(point, state.average, 1 / WINDOW))
+    # Past moves count at the new step size. Else one overshoot is blamed on many steps after it.
+    kept = (1 - 1 / WINDOW) * state.step_size / before.step_size
+    trail = _leaves.scaled(kept, optax.tree.sub(state.trail, point))
+    state = state._replace(trail=optax.tree.add(point, trail))
     return moves, optax.tree.where(peak > 0, state, before)
