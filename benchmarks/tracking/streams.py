@@ -148,6 +148,7 @@ def rules_of_thumb(series: np.ndarray, season: int) -> Stream:
 def development() -> dict[str, Stream]:
     polls, approval = approval_ratings()
     flow = np.array([flow for _, flow in WaterFlow()])
+    many = {"size": 30, "noise": 0.3, "scale": 5.0, "correlation": 0.3, "rounds": 6000}
     return {
         "fixed": regression(fixed),
         **{f"wanders by {v}": regression(wandering(v)) for v in (0.002, 0.01, 0.05)},
@@ -157,6 +158,10 @@ def development() -> dict[str, Stream]:
         "one weight, jumps every 1,000": regression(jumping(1000), size=1, rounds=4000),
         "one weight, circles in 400": regression(circling(400), size=1, rounds=4000),
         "features of unlike scale, wanders by 0.01": regression(wandering(0.01), spread=30.0),
+        "30 correlated, fixed": regression(fixed, **many),
+        "30 correlated, wanders by 0.003": regression(wandering(0.003), **many),
+        "30 correlated, circles in 3,000": regression(circling(3000), **many),
+        "30 correlated, jumps about every 1,500": regression(jumping(1500, regular=False), **many),
         "real: approval from polls": recorded((polls - 40) / 5, (approval - 40) / 5),
         "real: water flow from its past": autoregression(flow, 3),
         "fixed best": advice(fixed, gap=0.2),
@@ -173,17 +178,17 @@ def held_out() -> dict[str, Stream]:
     sea = elnino.load().data.drop(columns="YEAR").to_numpy().ravel()
     spots = sunspots.load().data["SUNACTIVITY"].to_numpy()
     few = {"size": 3, "noise": 1.0, "freedom": 3.0, "rounds": 6000}
-    many = {"size": 30, "noise": 0.3, "scale": 5.0, "correlation": 0.3, "rounds": 6000}
+    many = {"size": 20, "noise": 0.2, "scale": 0.3, "correlation": 0.6, "rounds": 6000}
     crowd = {"size": 20, "noise": 0.3, "rounds": 6000}
     return {
         "heavy tails, fixed": regression(fixed, **few),
         "heavy tails, wanders by 0.005": regression(wandering(0.005), **few),
         "heavy tails, wanders by 0.1": regression(wandering(0.1), **few),
         "heavy tails, jumps about every 300": regression(jumping(300, regular=False), **few),
-        "30 correlated, fixed": regression(fixed, **many),
-        "30 correlated, wanders by 0.003": regression(wandering(0.003), **many),
-        "30 correlated, circles in 3,000": regression(circling(3000), **many),
-        "30 correlated, jumps about every 1,500": regression(jumping(1500, regular=False), **many),
+        "20 correlated, fixed": regression(fixed, **many),
+        "20 correlated, wanders by 0.005": regression(wandering(0.005), **many),
+        "20 correlated, circles in 5,000": regression(circling(5000), **many),
+        "20 correlated, jumps about every 1,000": regression(jumping(1000, regular=False), **many),
         "real: a stock from nine others": recorded(returns[:, 1:], returns[:, 0]),
         "real: CO2 from its past": autoregression(carbon, 4),
         "real: sea temperature from its past": autoregression(sea, 12),
