@@ -9,6 +9,7 @@ nav:
   - Moving from Adam: from-adam.md
   - How the step size is found: step-size.md
   - Averaging, constraints and experts: wrappers.md
+  - Tracking a moving target: tracking.md
   - State, checkpoints and sharding: state.md
   - From coin to bound: theory.md
   - Differences from the lecture: lecture.md

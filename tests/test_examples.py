@@ -93,6 +93,20 @@ def test_forecasters(main):
     assert own < min(errors.values())
 
 
+def test_changing_forecasters(main):
+    errors = main()
+    best = errors["the best blend, knowing the noise"]
+    assert best < errors["tracking(experts())"] < min(1.3 * best, errors["experts()"])
+
+
+def test_prediction_intervals(main):
+    results = main()
+    coverage, worst_coverage, loss = results.pop("tracking(kt())")
+    assert abs(coverage - 0.9) < 0.015 and worst_coverage >= 0.8
+    assert loss < 1.05 * min(loss for _, _, loss in results.values())
+    assert results["descent at 0.02"][1] < 0.6 and results["descent at 2.0"][2] > 1.2 * loss
+
+
 def test_transformer_nnx(main):
     losses = main(steps=120, adam_rates=[0.01])
     assert set(losses) == {"auto", "Adam 0.01"}
