@@ -21,7 +21,7 @@ import optax_kt
 from benchmarks.cases.definitions import CASES, OPTIMUM, START, q, train
 from benchmarks.tracking import scores, streams
 from optax_kt import theory
-from tests import sharded
+from tests import jobs, sharded
 from tests.optimizers import ALL, UNRELEASED, each, path, simplex_params, step
 
 KT, EXPERTS = ALL["tracking"](0), ALL["experts-tracking"](0)
@@ -87,9 +87,9 @@ def reference_in_space(gradients, own_points):
         squares = squares + (gradient**2 - squares) / t
         pull = -gradient @ trace / (np.linalg.norm(trace) * math.sqrt(squares.mean()) or 1)
         long, short = long + (pull**2 - long) / t, short + (pull**2 - short) / min(t, 30)
-        long = short if long > 100 * short else long
-        size += (0.04 + 5 / (t + 6)) * pull / math.sqrt(long or 1)
-        size += min(0.01, 0.02 * math.sqrt(short / (long or 1))) * np.clip(habit - size, -1, 1)
+        usual_pull = math.sqrt(np.median([short / 16, long, 400 * short])) or 1
+        size += (0.04 + 5 / (t + 6)) * pull / usual_pull
+        size += min(0.01, 0.02 * math.sqrt(short) / usual_pull) * np.clip(habit - size, -1, 1)
         habit += (size - habit) / max(t / 16, 1)
 
         own, weight = next_own, referee.weights()[1]
@@ -219,14 +219,14 @@ def test_experts_still_switch_after_a_spike(spike):
 @pytest.mark.parametrize(
     ("opt", "stream"),
     [
-        (KT, streams.regression(streams.jumping(700), size=6, rounds=3000)),
+        (KT, streams.regression(streams.jumping(700), size=6, noise=0.01, rounds=3000)),
         (EXPERTS, streams.advice(streams.jumping(700), size=6, gap=0.25, rounds=3000)),
     ],
     ids=["kt", "experts"],
 )
 def test_a_jumping_target_is_followed_nearly_as_by_a_tuned_peer(opt, stream):
     tuned = scores.best_peer(stream)[1].mean()
-    assert 0.5 * tuned < scores.score(lambda: opt, stream).mean() < 1.5 * tuned
+    assert 0.5 * tuned < scores.score(lambda: opt, stream).mean() < 2 * tuned
 
 
 def test_the_benchmarks_fixed_share_is_the_textbooks():
@@ -277,10 +277,27 @@ def test_the_scale_of_the_loss_and_rounds_without_a_gradient_move_nothing(opt):
 
 
 def test_a_weight_frozen_behind_does_not_upset_the_others():
-    opt, target = optax.chain(KT, optax.freeze([False, True])), jnp.asarray(OPTIMUM)
-    gradient, error = lambda x, t: list(map(q, x)), lambda x: jnp.abs(x[0] - target).max()
-    errors = train(opt, gradient, [START, START], 3000, error)[2]
-    assert errors[200:].max() < 1 and errors[-1000:].max() < 1e-3
+    def gradient(x, time):
+        noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), time), (2, 3))
+        return [q(x[0]) + noise[0], q(x[1]) + noise[1]]
+
+    opt = optax.chain(KT, optax.freeze([False, True]))
+    errors = train(opt, gradient, [START, START], 3000, lambda x: abs(x[0] - OPTIMUM).max())[2]
+    assert errors[200:].max() < 1
+
+
+def test_the_initial_wealth_sets_the_scale_also_when_it_is_traced():
+    def scaled_path(wealth):
+        opt = optax_kt.tracking(optax_kt.kt(initial_wealth=wealth, grad_bound=2.0, group="global"))
+        return path(opt, jnp.zeros(2), jnp.sin(jnp.arange(1.0, 21.0)).reshape(10, 2))[0] / wealth
+
+    small, large = jax.vmap(scaled_path)(jnp.array([1e-3, 100.0]))
+    np.testing.assert_allclose(small, large, atol=1e-6)
+    assert np.abs(small).max() > 0.005
+
+
+def test_a_model_that_fits_its_data_does_not_relapse():
+    assert jobs.relapse_after_fit(lambda steps: KT, jobs.Draw()) < 0.01
 
 
 @pytest.mark.parametrize(

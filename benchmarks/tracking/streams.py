@@ -158,6 +158,8 @@ def development() -> dict[str, Stream]:
         "one weight, jumps every 1,000": regression(jumping(1000), size=1, rounds=4000),
         "one weight, circles in 400": regression(circling(400), size=1, rounds=4000),
         "features of unlike scale, wanders by 0.01": regression(wandering(0.01), spread=30.0),
+        "little noise, jumps every 1,000": regression(jumping(1000), noise=0.03),
+        "almost no noise, jumps every 30,000": regression(jumping(30_000), 3, 1e-3, rounds=61_000),
         "30 correlated, fixed": regression(fixed, **many),
         "30 correlated, wanders by 0.003": regression(wandering(0.003), **many),
         "30 correlated, circles in 3,000": regression(circling(3000), **many),

@@ -19,6 +19,9 @@ WINDOW = 16
 # The rounds over which the sizes of gradients and coins are averaged.
 MEMORY = 4000
 SHORT_MEMORY = 30
+# Coins are loud after a jump and faint in a calm, within these limits. Louder ones overshoot.
+# Were the faintest any louder, the step size would climb on a loss that fades, until it burst.
+LOUDEST, FAINTEST = 4.0, 1 / 20
 # The stake in round t is STAKE + OPENING_STAKE / (t + OPENING).
 STAKE = 0.04
 OPENING_STAKE = 5.0
@@ -42,7 +45,7 @@ class DescentState(NamedTuple):
         scale: The root mean square of the gradients' entries.
         squares: Each entry's mean square, over `scale` squared.
         trail: The parameters without their recent moves.
-        coin_squares: The coins' mean square before scaling, over the long and the short memory.
+        pull_squares: The mean square of the coins before they are scaled, over each memory.
         limit: No step takes a parameter further than this from 0.
     """
 
@@ -52,7 +55,7 @@ class DescentState(NamedTuple):
     scale: jax.Array
     squares: Tree
     trail: Tree
-    coin_squares: jax.Array
+    pull_squares: jax.Array
     limit: jax.Array
 
     @property
@@ -70,7 +73,7 @@ def init(params: Tree, *, step_size: jax.Array) -> DescentState:
         scale=jnp.zeros((), dtype),
         squares=optax.tree.ones_like(_leaves.real_zeros(params)),
         trail=_leaves.working_zeros(params),
-        coin_squares=jnp.zeros(2, dtype),
+        pull_squares=jnp.zeros(2, dtype),
         limit=jnp.zeros((), dtype),
     )
 
@@ -108,31 +111,29 @@ def _read(gradients: Tree, state: DescentState, age: jax.Array) -> tuple[Tree, D
     return _leaves.scaled(jax.lax.rsqrt(mean), gradients), state
 
 
-def _toss(
-    gradients: Tree, point: Tree, state: DescentState, age: jax.Array
-) -> tuple[jax.Array, DescentState]:
-    """The gradient's pull along the recent moves, over its usual size."""
+def _pull(gradients: Tree, point: Tree, state: DescentState) -> jax.Array:
+    """The negative gradient's component along the recent moves."""
     moves = _leaves.scaled(1 / state.step_size, optax.tree.sub(point, state.trail))
     length = _reduce.safe_sqrt(_reduce.tree_dot(moves, moves, state.age))
-    pull = _ratio(-_reduce.tree_dot(gradients, moves, state.age), length)
+    return _ratio(-_reduce.tree_dot(gradients, moves, state.age), length)
 
+
+def _settle(pull: jax.Array, state: DescentState, age: jax.Array) -> DescentState:
+    """The state after a bet of the step size on the coin, which is `pull` over its usual size."""
     weights = 1 / jnp.minimum(age, jnp.array([MEMORY, SHORT_MEMORY], age.dtype))
-    squares = state.coin_squares + weights * (pull**2 - state.coin_squares)
-    # With the long memory, a jump makes large coins. It starts afresh once they have become tiny.
-    squares = jnp.where(squares > 100 * squares[1], squares[1], squares)
-    return _ratio(pull, _reduce.safe_sqrt(squares[0])), state._replace(coin_squares=squares)
+    squares = state.pull_squares + weights * (pull**2 - state.pull_squares)
+    long, short = _reduce.safe_sqrt(squares)
+    usual = jnp.clip(long, short / LOUDEST, short / FAINTEST)
+    stake = STAKE + OPENING_STAKE / (age + OPENING)
+    log_size = jnp.log(state.step_size) + stake * _ratio(pull, usual)
 
-
-def _settle(coin: jax.Array, state: DescentState, age: jax.Array) -> DescentState:
-    log_size = jnp.log(state.step_size) + (STAKE + OPENING_STAKE / (age + OPENING)) * coin
-    # The return must stay weaker than coins that all agree, however small they have become.
-    long, short = state.coin_squares
-    strength = jnp.minimum(RETURN, STAKE / 2 * _reduce.safe_sqrt(_ratio(short, long)))
+    # The return must stay weaker than coins that all agree, however faint they are.
+    strength = jnp.minimum(RETURN, STAKE / 2 * _ratio(short, usual))
     log_size += strength * jnp.clip(state.habit - log_size, -1, 1)
     # From the floor, it can still climb back within a few thousand rounds.
     log_size = jnp.clip(log_size, 2 * math.log(jnp.finfo(age.dtype).eps), jnp.log(state.limit))
     habit = state.habit + (log_size - state.habit) / jnp.maximum(HABIT * age, 1)
-    return state._replace(step_size=jnp.exp(log_size), habit=habit)
+    return state._replace(step_size=jnp.exp(log_size), habit=habit, pull_squares=squares)
 
 
 def update(gradients: Tree, state: DescentState, params: Tree) -> tuple[Tree, DescentState]:
@@ -149,7 +150,7 @@ def update(gradients: Tree, state: DescentState, params: Tree) -> tuple[Tree, De
     age = state.age.astype(peak.dtype)
 
     gradients, state = _read(gradients, state, age)
-    state = _settle(*_toss(gradients, point, state, age), age)
+    state = _settle(_pull(gradients, point, state), state, age)
 
     def move(gradient: jax.Array, square: jax.Array, x: jax.Array, param: jax.Array) -> jax.Array:
         step_size, limit = state.step_size.astype(square.dtype), state.limit.astype(square.dtype)
