@@ -61,6 +61,9 @@ def tracking(opt: optax.GradientTransformation) -> optax.GradientTransformationE
         ...     weights = optax.apply_updates(weights, update)
         >>> print(f"{weights[1]:.2f}")
         1.00
+
+    References:
+        Fixed share is from Herbster and Warmuth, "Tracking the Best Expert", 1998.
     """
     opt = _arguments.as_optimizer("opt", opt)
 
