@@ -388,7 +388,7 @@ def test_command_resumes_redoes_and_reports(tmp_path, monkeypatch):
     [
         ["--race"],
         ["--report"],
-        ["--tasks", "cnn", "--split", "dev"],
+        ["--tasks", "cnn", "--split", "held-out"],
         ["--methods", "adan"],
         ["--tasks", "sir", "--methods", "muon"],
     ],

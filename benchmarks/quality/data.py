@@ -5,7 +5,7 @@
   (danielbuechele on Flickr, CC BY 2.0).
 - river: shuttle, phishing and segment from the UCI repository.
 - statsmodels: randhie, from the RAND Health Insurance Experiment; co2, from Mauna Loa (Keeling
-  and Whorf).
+  and Whorf); fair (Fair, 1978); ccard (Greene); macrodata, from the US Bureau of Labor Statistics.
 - mlxtend: 5,000 images of MNIST (LeCun, Cortes and Burges).
 - Python itself: the standard library's source and the language reference in `pydoc_data.topics`
   (Python Software Foundation). Both change with Python's version, and the losses with them.
@@ -29,7 +29,7 @@ def table(name: str) -> tuple[np.ndarray, np.ndarray]:
     import mlxtend.data
     import river.datasets
     import sklearn.datasets
-    from statsmodels.datasets import randhie
+    import statsmodels.datasets
 
     streams = {
         "shuttle": river.datasets.Shuttle,
@@ -40,9 +40,9 @@ def table(name: str) -> tuple[np.ndarray, np.ndarray]:
         rows, labels = zip(*streams[name](), strict=True)
         x = [list(row.values()) for row in rows]
         y = np.unique(labels, return_inverse=True)[1]
-    elif name == "randhie":
-        study = randhie.load_pandas()
-        x, y = study.exog, study.endog
+    elif name in ("randhie", "fair", "ccard"):
+        study = getattr(statsmodels.datasets, name).load_pandas()
+        x, y = study.exog, (study.endog > 0 if name == "fair" else study.endog)
     elif name == "mnist":
         x, y = mlxtend.data.mnist_data()
     elif name == "diabetes":
@@ -64,6 +64,13 @@ def carbon_dioxide() -> tuple[np.ndarray, np.ndarray]:
 
     readings = co2.load_pandas().data["co2"].dropna()
     return np.array(readings.index.year + readings.index.dayofyear / 365.25), np.array(readings)
+
+
+def consumer_prices() -> np.ndarray:
+    """The quarterly US consumer price index, from 1959 to 2009."""
+    from statsmodels.datasets import macrodata
+
+    return np.array(macrodata.load_pandas().data["cpi"])
 
 
 def photograph() -> np.ndarray:

@@ -1,5 +1,6 @@
 """Deep Q-learning on CartPole, with a replay buffer, a target network and a global-norm clip."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -23,18 +24,23 @@ class _Rest(NamedTuple):
     memory: jax.Array  # (MEMORY, CARTS, 10): observation, next observation, action, fell.
 
 
-def dqn() -> Loop:
-    return Loop(_begin, replicas=AGENTS)
+def dqn(hidden: tuple[int, ...] = (48, 48), half_length: float = cartpole.HALF_LENGTH) -> Loop:
+    return Loop(functools.partial(_begin, hidden, half_length), replicas=AGENTS)
 
 
-def _begin(optimizer: optax.GradientTransformationExtraArgs, key: jax.Array) -> Run:
+def _begin(
+    hidden: tuple[int, ...],
+    half_length: float,
+    optimizer: optax.GradientTransformationExtraArgs,
+    key: jax.Array,
+) -> Run:
     optimizer = optax.chain(optax.clip_by_global_norm(MAX_NORM), optimizer)
 
     def advance(carry: Carry, index: jax.Array, key: jax.Array) -> Carry:
         carts, target, memory = carry.rest
         playing, drawing = jax.random.split(key)
         epsilon = jnp.maximum(1 - index / EXPLORATION, 0.05)
-        carts, latest = _play(carry.params, carts, epsilon, playing)
+        carts, latest = _play(carry.params, carts, epsilon, playing, half_length)
         filled = RANDOM_START + index
         memory = jax.lax.dynamic_update_index_in_dim(memory, latest, filled % MEMORY, 0)
         rows = jax.random.randint(drawing, (BATCH,), 0, CARTS * jnp.minimum(filled + 1, MEMORY))
@@ -44,9 +50,9 @@ def _begin(optimizer: optax.GradientTransformationExtraArgs, key: jax.Array) -> 
         return descend(optimizer, carry._replace(rest=_Rest(carts, target, memory)), value, grads)
 
     keys = jax.random.split(key, 3)
-    params = init_mlp(keys[0], [4, 48, 48, 2])
+    params = init_mlp(keys[0], [4, *hidden, 2])
     carts, first = jax.lax.scan(
-        lambda carts, key: _play(params, carts, 1.0, key),
+        lambda carts, key: _play(params, carts, 1.0, key, half_length),
         cartpole.reset(keys[1], CARTS),
         jax.random.split(keys[2], RANDOM_START),
     )
@@ -56,12 +62,16 @@ def _begin(optimizer: optax.GradientTransformationExtraArgs, key: jax.Array) -> 
 
 
 def _play(
-    params: Params, carts: cartpole.Carts, epsilon: jax.Array | float, key: jax.Array
+    params: Params,
+    carts: cartpole.Carts,
+    epsilon: jax.Array | float,
+    key: jax.Array,
+    half_length: float,
 ) -> tuple[cartpole.Carts, jax.Array]:
     choosing, moving = jax.random.split(key)
     explore, coin = jax.random.uniform(choosing, (2, CARTS))
     action = jnp.where(explore < epsilon, coin < 0.5, mlp(params, carts.observation).argmax(1))
-    after, outcome = cartpole.step(carts, action, moving)
+    after, outcome = cartpole.step(carts, action, moving, half_length)
     return after, jnp.column_stack([carts.observation, outcome.observation, action, outcome.fell])
 
 

@@ -77,6 +77,19 @@ def carbon_dioxide() -> Problem:
     return _fit(loss, start, jitter=dict.fromkeys(start, 0.1))
 
 
+def price_curve() -> Problem:
+    """A logistic curve on a slope, fitted to US consumer prices with errors of 3 points."""
+    prices = data.consumer_prices()
+    time, y = np.linspace(-2, 2, len(prices)), data.standardise(prices)
+
+    def loss(p: Params) -> jax.Array:
+        rise = p["height"] * jnp.tanh(jnp.exp(p["sharpness"]) * (time - p["middle"]))
+        return jnp.sum((p["level"] + p["slope"] * time + rise - y) ** 2) * prices.var() / 18
+
+    start = {"level": 0.0, "slope": 0.3, "height": 0.5, "sharpness": 0.5, "middle": 0.0}
+    return _fit(loss, start, jitter=dict.fromkeys(start, 0.1))
+
+
 def _fit(loss: Callable[[Params], jax.Array], start: Params, jitter: dict[str, float]) -> Problem:
     best = minimum(loss, start)
 

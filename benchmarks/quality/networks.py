@@ -90,6 +90,31 @@ def cnn() -> Problem:
     return _digit_classifier(init, predict, degrees=0)
 
 
+def residual_cnn() -> Problem:
+    """Classify tilted MNIST with a strided stem and two residual blocks, normalised by pixel."""
+    width = 24
+
+    def init(key: jax.Array) -> Params:
+        stem, head, *keys = jax.random.split(key, 4)
+        blocks = [
+            {"norm": layers.init_norm(width), "conv": layers.init_layer(k, [3, 3, width], [width])}
+            for k in keys
+        ]
+        return {
+            "stem": layers.init_layer(stem, [3, 3, 1], [width]),
+            "blocks": blocks,
+            "head": layers.init_layer(head, [width], [10]),
+        }
+
+    def predict(params: Params, images: jax.Array) -> jax.Array:
+        x = layers.conv3x3(params["stem"], images[..., None], 2)
+        for block in params["blocks"]:
+            x += layers.conv3x3(block["conv"], jax.nn.relu(layers.norm(block["norm"], x)), 1)
+        return layers.dense(params["head"], x.mean((1, 2)))
+
+    return _digit_classifier(init, predict, degrees=15)
+
+
 def source_transformer() -> Problem:
     """Predict Python source with a transformer of width 48."""
     init = functools.partial(transformer.init, width=48, head_axis=False)

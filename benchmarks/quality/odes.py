@@ -15,7 +15,7 @@ from benchmarks.quality.task import Params, Problem
 
 Flow = Callable[[jax.Array, jax.Array], jax.Array]  # From time and state to the state's rate.
 
-SIR_FLOOR = 1e-8  # Errors of 0.01% in the counts; below it, float32 decides the ratios.
+FIT_FLOOR = 1e-8  # Errors of 0.01% in the counts; below it, float32 decides the ratios.
 
 
 def neural_ode() -> Problem:
@@ -65,7 +65,32 @@ def sir() -> Problem:
     def loss(p: Params, key: jax.Array | None = None) -> jax.Array:
         return jnp.mean((log_infected(p) - observed) ** 2)
 
-    return Problem(init, loss, lambda p: jnp.maximum(loss(p), SIR_FLOOR))
+    return Problem(init, loss, lambda p: jnp.maximum(loss(p), FIT_FLOOR))
+
+
+def predator_prey() -> Problem:
+    """Recover the four rates and the start of a Lotka-Volterra cycle, from its log counts."""
+    times = np.linspace(0, 8, 25)
+
+    def log_counts(p: Params) -> jax.Array:
+        growth, eaten, fed, death = jnp.exp(p["rates"])
+
+        def flow(t: jax.Array, y: jax.Array) -> jax.Array:
+            prey, predators = jnp.exp(y)
+            return jnp.stack([growth - eaten * predators, fed * prey - death])
+
+        return solve(flow, p["start"], times)
+
+    observed = np.asarray(log_counts({"rates": np.log([1.1, 0.4, 0.3, 0.8]), "start": [1.5, 0.2]}))
+
+    def init(key: jax.Array) -> Params:
+        noise = 0.2 * jax.random.normal(key, (6,))
+        return {"rates": noise[:4] - 0.5, "start": noise[4:] + 0.7}
+
+    def loss(p: Params, key: jax.Array | None = None) -> jax.Array:
+        return jnp.mean((log_counts(p) - observed) ** 2)
+
+    return Problem(init, loss, lambda p: jnp.maximum(loss(p), FIT_FLOOR))
 
 
 def solve(flow: Flow, start: jax.Array, times: np.ndarray) -> jax.Array:

@@ -1,8 +1,8 @@
 """Every task by name.
 
 Convex tasks are split by data set: none occurs in both halves. The others are split by model,
-objective or algorithm. MNIST is the only image collection at hand that is large enough, so two
-held-out networks share it with two dev networks; `finetune-text` is pretrained on the dev
+objective or algorithm. MNIST is the only image collection at hand that is large enough, so
+held-out networks share it with dev networks; `finetune-text` is pretrained on the dev
 transformer's text; and all reinforcement learning is on CartPole.
 """
 
@@ -53,6 +53,8 @@ def _fit(name: str, split: Split, steps: int, build: Build) -> Task:
 
 
 _LONG_POLE = partial(ppo.ppo, 24, jax.nn.relu, carts=16, horizon=32, half_length=1.0)
+_SHORT_POLE = partial(ppo.ppo, 28, jax.nn.silu, carts=8, horizon=64, half_length=0.25)
+_PREDATOR_PREY = _lazy("odes", "predator_prey")
 
 TASKS = {
     task.name: task
@@ -63,7 +65,8 @@ TASKS = {
             "source-transformer", "network", "dev", 1500, networks.source_transformer, costly=True
         ),
         Task("finetune-digits", "network", "dev", 600, networks.finetune_digits),
-        Task("cnn", "network", "held-out", 1000, networks.cnn),
+        Task("cnn", "network", "dev", 1000, networks.cnn),
+        Task("residual-cnn", "network", "held-out", 1000, networks.residual_cnn),
         Task(
             "prose-transformer",
             "network",
@@ -83,20 +86,26 @@ TASKS = {
         _minilm("minilm-lora", "held-out", 3e-3, "lora"),
         _minilm("minilm-full", "held-out", 1e-4, "full"),
         Task("ppo", "reinforcement", "dev", 1600, ppo.ppo),
-        Task("ppo-long-pole", "reinforcement", "held-out", 1600, _LONG_POLE),
-        Task("dqn", "reinforcement", "held-out", 3000, dqn.dqn),
+        Task("ppo-long-pole", "reinforcement", "dev", 1600, _LONG_POLE),
+        Task("ppo-short-pole", "reinforcement", "held-out", 1600, _SHORT_POLE),
+        Task("dqn", "reinforcement", "dev", 3000, dqn.dqn),
+        Task("dqn-long-pole", "reinforcement", "held-out", 3000, partial(dqn.dqn, (64, 32), 1.0)),
         Task("burgers-pinn", "differential", "dev", 3000, pinns.burgers),
         Task("neural-ode", "differential", "dev", 500, _lazy("odes", "neural_ode")),
         Task("helmholtz-pinn", "differential", "held-out", 2000, pinns.helmholtz),
-        Task("sir", "differential", "held-out", 500, _lazy("odes", "sir"), matrices=False),
+        Task("sir", "differential", "dev", 500, _lazy("odes", "sir"), matrices=False),
+        Task("predator-prey", "differential", "held-out", 300, _PREDATOR_PREY, matrices=False),
         _variational("dev", "breast_cancer", "raw"),
         _variational("dev", "breast_cancer", "std"),
-        _variational("held-out", "wine", "raw"),
-        _variational("held-out", "wine", "std"),
+        _variational("dev", "wine", "raw"),
+        _variational("dev", "wine", "std"),
+        _variational("held-out", "ccard", "raw"),
+        _variational("held-out", "ccard", "std"),
         _fit("gaussian-process", "dev", 100, fits.gaussian_process),
         _fit("gamma-regression", "dev", 50, fits.gamma_regression),
         _fit("mixture", "held-out", 200, fits.mixture),
-        _fit("co2-curve", "held-out", 50, fits.carbon_dioxide),
+        _fit("co2-curve", "dev", 50, fits.carbon_dioxide),
+        _fit("price-curve", "held-out", 60, fits.price_curve),
         _convex("dev", "breast_cancer", "logistic", "raw", 16),
         _convex("dev", "breast_cancer", "logistic", "std", 1),
         _convex("dev", "segment", "softmax", "raw", 1),
@@ -106,8 +115,10 @@ TASKS = {
         _convex("dev", "diabetes", "squares", "std", 1),
         _convex("dev", "diabetes", "absolute", "raw", 1),
         _convex("dev", "diabetes", "absolute", "std", 16),
-        _convex("held-out", "shuttle", "logistic", "raw", 16),
-        _convex("held-out", "shuttle", "logistic", "std", 1),
+        _convex("dev", "shuttle", "logistic", "raw", 16),
+        _convex("dev", "shuttle", "logistic", "std", 1),
+        _convex("held-out", "fair", "logistic", "raw", 16),
+        _convex("held-out", "fair", "logistic", "std", 1),
         _convex("held-out", "phishing", "logistic", "raw", 1),
         _convex("held-out", "wine", "softmax", "raw", 16),
         _convex("held-out", "digits", "softmax", "raw", 16),

@@ -44,6 +44,21 @@ def wine(standardised: bool) -> Loop:
     return _svi(model)
 
 
+def ccard(standardised: bool) -> Loop:
+    """Regression of credit card spending, in hundreds, with noise that grows with the income."""
+    x, y = data.table("ccard")
+    income = data.standardise(x[:, 1]).astype(np.float32)
+    x, y = _features(x, standardised), (y / 100).astype(np.float32)
+
+    def model() -> None:
+        w = numpyro.sample("w", dist.Normal(0, 5).expand([x.shape[1] + 1]).to_event())
+        noise = numpyro.sample("noise", dist.Normal(0, 2).expand([2]).to_event())
+        spread = jax.nn.softplus(noise[0] + noise[1] * income)
+        numpyro.sample("y", dist.Normal(x @ w[1:] + w[0], spread), obs=y)
+
+    return _svi(model)
+
+
 def _features(x: np.ndarray, standardised: bool) -> np.ndarray:
     return (data.standardise(x) if standardised else x).astype(np.float32)
 
