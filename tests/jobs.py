@@ -184,14 +184,14 @@ def worst_after_fit(losses):
     return jnp.where(jnp.arange(len(losses)) >= jnp.argmax(losses < 1e-3), losses, 0).max()
 
 
-def relapse_after_fit(make, draw, rows=256, width=16):
+def relapse_after_fit(make, draw, rows=256, width=16, steps=5000):
     x = draw.normal(0, 1, 1000 + rows, 8)[:rows]
     labels = teach(draw, x).argmax(-1)
 
     def loss(network, *_):
         return cross_entropy(predict(network, x), labels).mean()
 
-    return worst_after_fit(draw.fit(make(5000), loss, draw.network([8, width, 3]), 5000, loss)[1])
+    return worst_after_fit(draw.fit(make(steps), loss, draw.network([8, width, 3]), steps, loss)[1])
 
 
 def separable_rows(make, draw, rows=100, features=20):
@@ -302,3 +302,24 @@ def wandering_target(make, draw, features=10, batch=1, pace=0.01):
 
     averaged, raw = draw.fit(make(5000), loss, jnp.zeros(features), 5000, errors)[1][2500:].mean(0)
     return averaged / raw
+
+
+def loss_scale_falls(make, draw, factor=1e-3, when=200):
+    """The student's error when the loss is scaled down mid-run."""
+
+    def loss(network, time):
+        return imitation(draw, network, time) * jnp.where(time > when, factor, 1)
+
+    network, _ = draw.fit(make(5000), loss, draw.network([8, 32, 3]), 5000)
+    return imitation(draw, network, 1, batch=512, noise=0)
+
+
+def far_targets(make, draw, size=1000.0, start=1.0):
+    """The student's relative error when its first weights are far too small for the targets."""
+
+    def loss(network, time, **options):
+        *body, head = network
+        return imitation(draw, [*body, optax.tree.scale(1 / size, head)], time, **options)
+
+    first = optax.tree.scale(start, draw.network([8, 32, 3]))
+    return loss(draw.fit(make(5000), loss, first, 5000)[0], 1, batch=512, noise=0)

@@ -31,6 +31,8 @@ LIMITS = {
     jobs.bfloat16_long_run: 0.02,
     jobs.leaves_of_unlike_scale: 0.03,
     jobs.wandering_target: 1.5,
+    jobs.loss_scale_falls: 0.005,
+    jobs.far_targets: 0.016,  # Adam's at a rate of 0.01.
 }
 
 # Other sizes of each kind of job. Where the limit is `None`, it is 1.2 times Adam's error.
@@ -44,7 +46,7 @@ VARIANTS = [
     (jobs.more_features_than_rows, {"rows": 8, "features": 25}, None),
     (jobs.collinear_columns, {"rank": 3, "features": 30}, 2),
     (jobs.bias_before_batch_norm, {"width": 24, "depth": 1}, 1),
-    (jobs.relapse_after_fit, {"rows": 100, "width": 24}, 0.01),
+    (jobs.relapse_after_fit, {"rows": 100, "width": 24, "steps": 15_000}, 0.01),
     (jobs.separable_rows, {"rows": 30, "features": 50}, 0.01),
     (jobs.undefined_region, {"spread": 0.03, "start": (-1.0, 0.5)}, 0.01),
     (jobs.leaves_of_unlike_scale, {"shapes": ((4, 2), (2,))}, 0.03),

@@ -4,7 +4,7 @@ import optax
 from jax.typing import ArrayLike
 
 from optax_kt._internal import _arguments
-from optax_kt._presets._step_size import bettors
+from optax_kt._presets._step_size import Habits, bettors
 from optax_kt._presets._watch import watched
 
 
@@ -58,4 +58,4 @@ def bet_step_size(
 
     first_bet = initial_wealth / 4
     ceiling = float("inf") if max_step_size is None else max_step_size
-    return watched(bettors(base, lambda _: first_bet, decay, ceiling))
+    return watched(bettors(base, lambda _: first_bet, decay, ceiling, Habits()))

@@ -71,7 +71,7 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
         if factored:
             _reduce.refuse_split(state.size, gradients, "`auto`")
         layers = _layers.Layers(state.layer, state.size, state.guard.bound.dtype)
-        leaves, active, guard = _guard.guard(leaves, state.guard, layers)
+        leaves, active, guard = _guard.guard(leaves, state.guard, layers, state.age)
         negligible = _NEGLIGIBLE * jax.lax.stop_gradient(guard.bound_in_units())
 
         # Each layer keeps its own time, so one that starts late or pauses takes no giant step.

@@ -1,5 +1,6 @@
 """Makes gradients safe to square and average."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,8 +11,8 @@ from optax_kt._internal import _leaves, _reduce, _tally
 from optax_kt._internal._leaves import Tree
 from optax_kt._presets._layers import Layers
 
-# A bound this far above the gradients is halved, so that their squares never underflow.
-_STALE = 2.0**-30
+# Averages of gradients this far above all recent ones are stale, and would stall the layer.
+_FALL = 2.0**8
 # Each change of unit upsets the averages downstream, so it follows the bound only from this far.
 _SLACK = 2.0**10
 # Rare large gradients often carry the signal, so only those far above the others are clipped.
@@ -27,11 +28,17 @@ class GuardState(NamedTuple):
     Attributes:
         bound: The learned bound on the gradient's entries.
         unit: What the gradient is divided by; 0 until it is nonzero.
+        recent: The largest entry of late; it fades like the tenth power of the time.
+        fall: By how much the last step lowered the bound and the unit; mostly 1.
+        is_vector_bias: Which leaves are a layer's bias with several entries.
         tally: Skipped and clipped entries. Read it through `diagnostics`.
     """
 
     bound: jax.Array
     unit: jax.Array
+    recent: jax.Array
+    fall: jax.Array
+    is_vector_bias: jax.Array
     tally: _tally.Tally
 
     def tallies(self) -> list[_tally.Tally]:
@@ -44,37 +51,43 @@ class GuardState(NamedTuple):
 
 def init(params: Tree) -> GuardState:
     unknown = _bettor.unknown_bound(_leaves.scalar_dtype(params))
-    return GuardState(
-        _leaves.per_leaf(params, unknown), _leaves.per_leaf(params, 0), _tally.empty()
-    )
+    bound, unit, recent, fall = (_leaves.per_leaf(params, start) for start in (unknown, 0, 0, 1))
+    is_vector = [math.prod(jnp.shape(leaf)) > 1 for leaf in jax.tree.leaves(params)]
+    is_vector_bias = ~Layers.of(params).kernels() & jnp.array(is_vector or [False])
+    return GuardState(bound, unit, recent, fall, is_vector_bias, _tally.empty())
 
 
 def guard(
-    gradients: list[jax.Array], state: GuardState, layers: Layers
+    gradients: list[jax.Array], state: GuardState, layers: Layers, age: jax.Array
 ) -> tuple[list[jax.Array], jax.Array, GuardState]:
     """The guarded gradients, which layers had one, and the new state.
 
     It drops non-finite entries, clips each layer to a learned bound, and removes the layer's scale.
     The bound doubles when a gradient exceeds it, as in `kt()`. So one spike costs a factor of two,
-    while noise that recurs is soon not clipped at all.
+    while noise that recurs is soon not clipped at all. If the gradients stay far below it, the
+    bound and the unit fall together, so that old gradients count for less downstream.
     """
     skipped, sizes = zip(*(_reduce.survey(leaf, layers.anchor) for leaf in gradients), strict=True)
     own = jnp.stack([size.astype(layers.dtype) for size in sizes])
     size = layers.pool(own, jax.ops.segment_max)
-    is_bias = layers.positions != jnp.arange(len(gradients), dtype=jnp.int32)
-    is_vector = layers.each([jnp.ones_like(leaf.real) for leaf in gradients]) > 1
-    is_noise = is_bias & is_vector & (own < _ROUNDING * size)
-    bound, _ = _bettor.raise_bound(state.bound, _HEADROOM * size)
+    is_noise = state.is_vector_bias & (own < _ROUNDING * size)
+    bound = _bettor.raise_bound(state.bound, _HEADROOM * size)[0]
     limit = jnp.minimum(state.bound, bound)
-    bound = jnp.where((size > 0) & (size < _STALE * bound), bound / 2, bound)
+
+    fade = jnp.where(size > 0, 1 - 10 / (age.astype(size.dtype) + 60), 1)
+    recent = jnp.maximum(jnp.minimum(size, bound / _HEADROOM), fade * state.recent)
+    has_room = (size > 0) & (bound > _FALL * _SLACK**2 * jnp.finfo(bound.dtype).tiny)
+    fall = jnp.where(has_room & (recent < bound / (_HEADROOM * _FALL)), _FALL, jnp.ones_like(size))
+    bound, unit = bound / fall, state.unit / fall
     known = jnp.where(bound == _bettor.unknown_bound(bound.dtype), 0, bound)
-    unit = jnp.clip(jnp.where(state.unit > 0, state.unit, known), known / _SLACK, known * _SLACK)
+    unit = jnp.clip(jnp.where(unit > 0, unit, known), known / _SLACK, known * _SLACK)
     scale = jnp.where(is_noise, 0, 1 / jnp.where(unit > 0, unit, 1))
     guarded = list(map(_clip, gradients, limit, scale))
     seen = _tally.Tally(
         jnp.stack(skipped).sum(dtype=jnp.int32), jnp.any(size > limit), jnp.array(False)
     )
-    return guarded, size > 0, GuardState(bound, unit, _tally.add(state.tally, [seen]))
+    tally = _tally.add(state.tally, [seen])
+    return guarded, size > 0, GuardState(bound, unit, recent, fall, state.is_vector_bias, tally)
 
 
 @jax.jit

@@ -139,19 +139,29 @@ class Layers(NamedTuple):
     anchor: jax.Array
     dtype: DTypeLike
 
-    def each(self, tree: Tree) -> jax.Array:
-        """The sum of each leaf alone."""
-        leaves = (leaf.astype(self.dtype) for leaf in jax.tree.leaves(tree))
-        return jnp.stack([_reduce.total(leaf, self.anchor) for leaf in leaves])
+    @classmethod
+    def of(cls, params: Tree) -> "Layers":
+        """For `init`, where the leaves are whole."""
+        return cls(positions(params), jnp.zeros(()), _leaves.scalar_dtype(params))
+
+    def kernels(self) -> jax.Array:
+        """True for one leaf of each layer."""
+        return self.positions == jnp.arange(len(self.positions), dtype=jnp.int32)
 
     def pool(self, per_leaf: jax.Array, segments: Callable = jax.ops.segment_sum) -> jax.Array:
         return segments(per_leaf, self.positions, len(per_leaf))[self.positions]
 
-    def sum(self, tree: Tree) -> jax.Array:
-        return self.pool(self.each(tree))
+    def entries(self, params: Tree) -> jax.Array:
+        """The number of weights, from whole leaves."""
+        sizes = [float(math.prod(jnp.shape(leaf))) for leaf in jax.tree.leaves(params)]
+        return self.pool(jnp.array(sizes or [1], self.dtype))
 
-    def max(self, tree: Tree) -> jax.Array:
-        """For entries that are at least 0. It has no derivative."""
-        leaves = jax.tree.leaves(jax.lax.stop_gradient(tree))
-        peaks = [_reduce.peak(leaf, self.anchor).astype(self.dtype) for leaf in leaves]
-        return self.pool(jnp.stack(peaks), jax.ops.segment_max)
+    def reduce(self, terms: Callable[..., tuple[list, list]], *trees: Tree) -> list[jax.Array]:
+        """In one pass over each leaf, the sums and then the maxima of what `terms` returns."""
+        rows = []
+        for leaves in zip(*map(jax.tree.leaves, trees), strict=True):
+            sums, maxima = terms(*leaves)
+            totals = _reduce.jointly(self.anchor, sums=sums, maxima=jax.lax.stop_gradient(maxima))
+            rows.append(jnp.stack(totals).astype(self.dtype))
+        summed, peaks = jnp.split(jnp.stack(rows), [len(sums)], axis=1)
+        return [*self.pool(summed).T, *self.pool(peaks, jax.ops.segment_max).T]

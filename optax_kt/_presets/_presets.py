@@ -8,19 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_kt._internal import _adapters, _arguments, _leaves
+from optax_kt._internal import _adapters, _arguments
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _layers
+from optax_kt._presets import _prior
 from optax_kt._presets._direction import direction
-from optax_kt._presets._step_size import bettors
+from optax_kt._presets._step_size import Habits, bettors
 from optax_kt._presets._tail_average import TailAverageState, tail_averaged
 from optax_kt._presets._watch import WatchState, watched
 from optax_kt._presets._weight_decay import decay_weights, with_decay_rates
 
 _DECAY_SHARE = 0.7
 _WARM_UP = 20
-# A bet far above the moves really made is untested, and would wreck a fitted model when it bites.
-_STRIDES = 8.0
 
 
 class PresetState(NamedTuple):
@@ -133,19 +131,6 @@ def _build_direction() -> optax.GradientTransformationExtraArgs:
     return _adapters.on_trainable_leaves(opt.init, update, lambda state: state.first_moment)
 
 
-def _first_bet(params: Tree) -> ArrayLike:
-    """A share of each layer's typical weight that even a trained layer can bear."""
-    params, dtype = _leaves.working_copy(params), _leaves.scalar_dtype(params)
-    if not jax.tree.leaves(params):
-        return 1.0
-    layers = _layers.Layers(_layers.positions(params), jnp.zeros(()), dtype)
-    size = layers.sum(jax.tree.map(lambda leaf: jnp.ones_like(leaf, dtype), params))
-    typical = layers.sum(jax.tree.map(jnp.abs, params)) / size
-    # A step moves a wide layer's output more, by the root of its width.
-    share = jnp.minimum(0.2 / size**0.25, 0.01)
-    return jnp.where(typical > 0, jnp.maximum(share * typical, 1e-5), 1e-3)
-
-
 def _warm_up(age: jax.Array) -> jax.Array:
     return jnp.minimum(age / _WARM_UP, 1)
 
@@ -153,6 +138,10 @@ def _warm_up(age: jax.Array) -> jax.Array:
 def open_ended(age: jax.Array) -> jax.Array:
     """With no end to decay to, steps shrink slowly unless the bet rises to make up for it."""
     return _warm_up(age) * jax.lax.rsqrt(1 + age / 100)
+
+
+def _fall(base_state: tuple) -> jax.Array:
+    return base_state[0].guard.fall
 
 
 def _build(
@@ -174,10 +163,14 @@ def _build(
     if max_step_size is not None:
         ceiling = jnp.minimum(ceiling, as_float(max_step_size))
     base = optax.chain(direction(factored=factored), decay_weights())
+    lean = _prior.lean_down if factored else _prior.lean_down_and_together
     if total_steps is None:
-        opt = watched(tail_averaged(bettors(base, _first_bet, None, ceiling, open_ended, _STRIDES)))
+        habits = Habits(open_ended, lean, _fall)
+        opt = watched(tail_averaged(bettors(base, _prior.first_bet, None, ceiling, habits)))
     else:
-        opt = watched(bettors(base, _first_bet, decay, ceiling, _warm_up, _STRIDES))
+        opt = watched(
+            bettors(base, _prior.first_bet, decay, ceiling, Habits(_warm_up, lean, _fall))
+        )
 
     def wrap(watch: WatchState) -> PresetState:
         return PresetState(

@@ -12,57 +12,50 @@ from jax.typing import ArrayLike
 from optax_kt._betting import _bettor
 from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _layers
+from optax_kt._presets._layers import Layers, positions
 from optax_kt._presets._watch import Sighting
 
-_ANCHOR = 0.25  # Step t enters the anchor with this weight over t, so early steps count most.
+_ANCHOR = 0.1  # Step t enters the anchor with this weight over t, so early steps count most.
 _POOLING = 0.25  # The whole model's share in each layer's coin.
 _CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
 _FADE = 2  # The bound on the gain falls like this power of the time.
+_TIMID = 0.3  # This share of the first bet is safe on any gradient, for a while.
+_LEAST_BET = 1e-15  # From 0, a bettor that bets only one way could never recover.
 
 
 class StepSizeState(NamedTuple):
-    """The bettors. Each vector has an entry for each leaf; a layer's entries are equal.
+    """The bettors. Each vector has an entry for each leaf; a layer's entries are equal."""
 
-    Attributes:
-        lead: The parameters minus the anchor, a slow running average of their real values.
-        wealth: What each bettor owns.
-        coin_sum: The sum of its coins, floored at 0.
-        square_sum: The sum of their squares.
-        bound: The learned bound on the layer's gain.
-        model_bound: The same for the whole model, a scalar.
-        peak: The largest entry of the gradient so far, apart from single spikes.
-        overshoot: From -1 to 1, how far recent moves have ended uphill.
-        stride: The typical size of an entry's recent moves, before any schedule.
-        age: The number of steps in which the layer had a gradient.
-        step_size: The bet.
-        rate: What the base's last step was multiplied by.
-        layer: The position of the layer's kernel.
-        count: The number of steps taken, a scalar.
-        inner_state: The base optimizer's state.
-    """
-
-    lead: Tree
+    lead: Tree  # The parameters minus the anchor, a slow running average of their real values.
     wealth: jax.Array
-    coin_sum: jax.Array
+    coin_sum: jax.Array  # Floored at 0.
     square_sum: jax.Array
-    bound: jax.Array
-    model_bound: jax.Array
-    peak: jax.Array
-    overshoot: jax.Array
-    stride: jax.Array
-    age: jax.Array
-    step_size: jax.Array
-    rate: jax.Array
-    layer: jax.Array
+    bound: jax.Array  # On the layer's gain.
+    model_bound: jax.Array  # The same for the whole model, a scalar.
+    peak: jax.Array  # The gradient's largest entry. After the first steps, it can rise only slowly.
+    overshoot: jax.Array  # From -1 to 1, how far recent moves have ended uphill.
+    age: jax.Array  # The steps in which the layer had a gradient.
+    first_bet: jax.Array
+    step_size: jax.Array  # The bet.
+    rate: jax.Array  # What the base's last step was multiplied by.
+    entries: jax.Array  # The layer's number of weights.
+    layer: jax.Array  # The position of the layer's kernel.
     count: jax.Array  # type: ignore[assignment]
     inner_state: optax.OptState
 
 
+class Habits(NamedTuple):
+    """What is known about the base. By default, nothing."""
+
+    pace: Callable = jnp.ones_like  # A schedule in each layer's own age.
+    lean: Callable = lambda state, travel: 0  # Added to the coins, given the leads' typical sizes.
+    fall: Callable = lambda base_state: 1  # By how much the base has just lengthened its steps.
+
+
 def fraction(coin_sum: jax.Array, square_sum: jax.Array) -> jax.Array:
-    """The fraction of `kt()`, with a head start that keeps it positive."""
+    """The share of its wealth that `kt()` bets, with a head start that keeps it positive."""
     granted = coin_sum + jnp.sqrt(1 + square_sum)
-    return _bettor.fraction(granted, _bettor.adaptive_clock(square_sum, granted))
+    return _bettor.bet(_bettor.Bettor(jnp.ones_like(granted), granted, square_sum))
 
 
 def bettors(
@@ -70,29 +63,24 @@ def bettors(
     first_bet: Callable[[Tree], ArrayLike],
     decay: optax.Schedule | None,
     ceiling: ArrayLike,
-    pace: Callable[[jax.Array], jax.Array] = jnp.ones_like,
-    strides: float | None = None,
+    habits: Habits,
 ) -> optax.GradientTransformationExtraArgs:
-    """Bets on the rate of `base`, inside `watched`.
-
-    `pace` is a schedule in each layer's own age. No bet exceeds `strides` typical recent moves.
-    """
+    """Bets on the rate of `base`, inside `watched`."""
 
     def init(params: Tree) -> StepSizeState:
         full = functools.partial(_leaves.per_leaf, params)
         bet = jnp.minimum(full(first_bet(params)), full(ceiling))
+        zeros = "coin_sum", "square_sum", "bound", "peak", "overshoot", "rate"
         return StepSizeState(
+            **{name: full(0) for name in zeros},
             lead=_leaves.working_zeros(params),
             wealth=bet / fraction(full(0), full(0)),
-            **{
-                name: full(0)
-                for name in ("coin_sum", "square_sum", "bound", "peak", "overshoot", "rate")
-            },
             model_bound=jnp.zeros((), bet.dtype),
-            stride=jnp.copy(bet),
             age=full(0).astype(jnp.int32),
+            first_bet=jnp.copy(bet),
             step_size=bet,
-            layer=_layers.positions(params),
+            entries=Layers.of(params).entries(params),
+            layer=positions(params),
             count=jnp.zeros((), jnp.int32),
             inner_state=base.init(_leaves.working_copy(params)),
         )
@@ -101,12 +89,9 @@ def bettors(
         gradients: Tree, state: StepSizeState, params: Tree, *, sighting: Sighting, **extra: Any
     ) -> tuple[Tree, StepSizeState]:
         steps, inner_state = base.update(gradients, state.inner_state, params, **extra)
-        limit = jnp.asarray(ceiling, state.stride.dtype)
-        if strides is not None:
-            limit = jnp.minimum(limit, strides * state.stride)
-        settings = 1.0 if decay is None else decay(state.count), limit
+        settings = 1.0 if decay is None else decay(state.count), ceiling, habits.fall(inner_state)
         outer = state._replace(inner_state=None)
-        moves, outer = _play(gradients, steps, outer, sighting, settings, pace)
+        moves, outer = _play(gradients, steps, outer, sighting, settings, habits)
         return moves, outer._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -121,71 +106,76 @@ def _as_coin(gain: jax.Array, bound: jax.Array, time: jax.Array) -> tuple[jax.Ar
     return gain / unit, jnp.where(size > 0, followed, bound)
 
 
-@functools.partial(jax.jit, static_argnames="pace")
+def _terms(gradient: jax.Array, moved: jax.Array, lead: jax.Array) -> tuple[list, list]:
+    """What to sum over a leaf, and what to take the maximum of."""
+    dot = _reduce.real_product
+    uphill = dot(gradient, moved)
+    return [-dot(gradient, lead), dot(lead, lead), uphill, abs(uphill)], [abs(gradient), abs(moved)]
+
+
+@functools.partial(jax.jit, static_argnames="habits")
 def _play(
-    gradients: Tree, steps: Tree, state: StepSizeState, seen: Sighting, settings: tuple, pace: Any
+    gradients: Tree, steps: Tree, state: StepSizeState, seen: Sighting, settings: tuple, habits: Any
 ) -> tuple[Tree, StepSizeState]:
-    each, dtype = jax.tree.map, state.wealth.dtype
-    decay, limit, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
-    layers, limit = _layers.Layers(state.layer, state.count, dtype), jnp.minimum(limit, reach / 16)
-    size = layers.max(each(jnp.abs, gradients))
+    dtype = state.wealth.dtype
+    decay, ceiling, fall, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
+    layers, limit = Layers(state.layer, state.count, dtype), jnp.minimum(ceiling, reach / 16)
+    lead = optax.tree.add(state.lead, seen.moved)
+    gain, travel, uphill, spread, size, moved = layers.reduce(_terms, gradients, seen.moved, lead)
     active = size > 0
     age = jnp.where(active, optax.safe_increment(state.age), state.age)
     time = jnp.maximum(age, 1).astype(dtype)
 
+    # A gradient this far below its peak may be rounding error, along which a fit drifts to ruin.
+    floor, last = jnp.where(age > 2, state.peak, 0), jnp.where(state.peak > 0, state.peak, size)
+    peak = size.clip(floor, last * (1 + 2 / jnp.maximum(time - 20, 2)))
+    is_spent, timid = size < 8 * jnp.finfo(dtype).eps * peak, _TIMID * state.first_bet
+
     # What the coin is slow to tell: steps that are too long, or that rounding swallows whole.
-    uphill = each(_reduce.real_product, gradients, seen.moved)
-    spread = layers.sum(each(jnp.abs, uphill))
-    latest = _reduce.finite_part(layers.sum(uphill) / jnp.where(spread > 0, spread, 1))
+    latest = _reduce.finite_part(uphill / jnp.where(spread > 0, spread, 1))
     overshoot = 0.95 * state.overshoot + 0.05 * latest
-    setback = jnp.where(seen.retreated, 0.25, jnp.where(overshoot > 0.6, 0.98, 1)).astype(dtype)
-    stuck = active & (state.rate > 0) & (layers.max(each(jnp.abs, seen.moved)) == 0)
+    drifts = is_spent & (overshoot < -0.6) & (age > 1000)
+    setback = jnp.where(seen.retreated, 0.25, jnp.where(drifts | (overshoot > 0.6), 0.98, 1))
+    # After a fall, the steps stay about as long as they really were.
+    setback = setback.astype(dtype) / jnp.clip(state.step_size / timid, jnp.sqrt(fall), fall)
+    stuck = active & (state.rate > 0) & (moved == 0)
+    keep = setback * jnp.where(stuck, 0.5, jnp.where(active, 1 - _ANCHOR / time, 1))
 
     # The coin: would more of the lead have lowered the loss?
-    keep = setback * jnp.where(stuck, 0.5, jnp.where(active, 1 - _ANCHOR / time, 1))
-    lead = _leaves.times(keep, optax.tree.add(state.lead, seen.moved))
-    gains = -layers.each(each(_reduce.real_product, gradients, lead))
-    own, bound = _as_coin(layers.pool(gains), state.bound, time)
-    shared, model_bound = _as_coin(gains.sum(), state.model_bound, time.max())
-    coin = decay * jnp.where(stuck, 1, jnp.where(active, own + _POOLING * (shared - own), 0))
+    shrink = jnp.where(fall > 1, setback / fall, 1)
+    own, bound = _as_coin(keep * gain, shrink * state.bound, time)
+    total = jnp.sum(keep * gain, where=layers.kernels())
+    shared, model_bound = _as_coin(total, shrink.min() * state.model_bound, time.max())
+    lean = habits.lean(state._replace(age=age), _reduce.safe_sqrt(travel / state.entries))
+    coin = jnp.clip(own + _POOLING * (shared - own) + lean, -1, 1)
+    coin = decay * jnp.where(stuck, 1, jnp.where(active, coin, 0))
 
-    # The round. There is no winning past the limit, or on a gradient that is down to rounding.
-    peak = size.clip(
-        jnp.where(age > 2, state.peak, 0), 2 * jnp.where(state.peak > 0, state.peak, size)
-    )
-    is_spent = size < 8 * jnp.finfo(dtype).eps * peak
-    coin = jnp.where(is_spent | (state.step_size >= limit), jnp.minimum(coin, 0), coin)
-    old_bet = setback * state.step_size
-    wealth = setback * state.wealth + old_bet * coin
-    coin_sum, square_sum = jnp.maximum(state.coin_sum + coin, 0), state.square_sum + coin**2
-    share = fraction(coin_sum, square_sum)
-    bet = _bettor.bail_out(jnp.minimum(wealth * share, limit))
+    # The round.
+    stake, sums = setback * state.step_size, (state.coin_sum, state.square_sum)
+    is_barred = drifts | is_spent & (stake >= timid) | (state.step_size >= limit)
+    coin = jnp.where(is_barred, jnp.minimum(coin, 0), coin)
+    bettor = _bettor.settle(_bettor.Bettor(stake / fraction(*sums), *sums), stake, coin)
+    coin_sum = jnp.maximum(bettor.coin_sum, 0)
+    share = fraction(coin_sum, bettor.square_sum)
+    bet = jnp.clip(bettor.wealth * share, _LEAST_BET, limit)
 
     # The move: a step at the new bet, and a part of the change in the bet applied to the lead.
-    change, schedule = (
-        jnp.where(stuck | (coin == 0), 1, wealth * share / old_bet),
-        decay * pace(time),
-    )
-    steps, carried = optax.tree.cast_like(steps, lead), _leaves.times(change**_CARRY - 1, lead)
-    moves = optax.tree.add(_leaves.times(schedule * bet, steps), carried)
-    moves = each(lambda move, step: jnp.where(step == 0, 0, move), moves, steps)
-
-    # The stride forgets faster than Adam's mean square, so a fit does not drift into instability.
-    moving = layers.sum(each(lambda move: move != 0, moves)) * schedule**2
-    latest = layers.sum(each(_reduce.real_product, moves, moves)) / jnp.maximum(moving, 1e-12)
-    weight = jnp.where(active & (moving > 0), 7 / jnp.minimum(time + 7, 15_000), 0)
+    change = jnp.where(stuck | (coin == 0), 1, bettor.wealth * share / stake)
+    rate, steps = decay * habits.pace(time) * bet, optax.tree.cast_like(steps, lead)
+    carried = _leaves.times(keep * (change**_CARRY - 1), lead)
+    moves = optax.tree.add(_leaves.times(rate, steps), carried)
+    moves = jax.tree.map(lambda move, step: jnp.where(step == 0, 0, move), moves, steps)
     return moves, state._replace(
-        lead=_leaves.times(change ** (1 - _CARRY) * jnp.minimum(limit / (wealth * share), 1), lead),
+        lead=_leaves.times(keep * change ** (1 - _CARRY), lead),
         wealth=bet / share,
         coin_sum=coin_sum,
-        square_sum=square_sum,
+        square_sum=bettor.square_sum,
         bound=bound,
         model_bound=model_bound,
         peak=jnp.where(active, peak, state.peak),
         overshoot=overshoot,
-        stride=jnp.sqrt((1 - weight) * state.stride**2 + weight * latest + 1e-30),
         age=age,
         step_size=bet,
-        rate=schedule * bet,
+        rate=rate,
         count=optax.safe_increment(state.count),
     )

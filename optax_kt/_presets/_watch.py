@@ -121,9 +121,6 @@ def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[_View, Watc
     gradients = optax.tree.cast_like(gradients, state.previous)
     typed = optax.tree.zeros_like(gradients) if params is None else params
     here = optax.tree.cast_like(typed, state.previous)
-    counts = [_reduce.survey(leaf, state.size)[0] for leaf in jax.tree.leaves(gradients)]
-    invalid = jnp.stack(counts).sum(dtype=jnp.int32)
-    skipped = (invalid > 0) & (state.failures < _PATIENCE)
 
     def locate(previous: jax.Array, here: jax.Array) -> jax.Array:
         return jnp.where(state.has_params, here if params is None else previous, here + previous)
@@ -137,10 +134,18 @@ def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[_View, Watc
         downhill = -jnp.sign(jax.lax.stop_gradient(gradient))
         return jnp.where(at_edge, 0, 2 * _visible(param).astype(gradient.dtype) * downhill)
 
-    gradients, previous = _each(_reduce.finite_part, gradients), _each(locate, state.previous, here)
-    moved = optax.tree.sub(here, previous)
+    def survey(gradient: jax.Array, at_edge: jax.Array) -> jax.Array:
+        flags = [flag.astype(jnp.int32) for flag in (~jnp.isfinite(gradient), at_edge)]
+        return jnp.stack(_reduce.jointly(state.size, sums=flags[:1], maxima=flags[1:]))
+
     edges = jax.tree.unflatten(jax.tree.structure(here), state.edge)
     at_edge = _each(is_at_edge, gradients, here, edges)
+    counts, capped = jnp.stack(jax.tree.leaves(_each(survey, gradients, at_edge)), axis=1)
+    invalid = counts.sum(dtype=jnp.int32)
+    skipped = (invalid > 0) & (state.failures < _PATIENCE)
+
+    gradients, previous = _each(_reduce.finite_part, gradients), _each(locate, state.previous, here)
+    moved = optax.tree.sub(here, previous)
     # An entry that was pushed and has not moved is frozen or clamped by a transform behind.
     held = _each(lambda pushed, by, edge: pushed & (by == 0) | edge, state.pushed, moved, at_edge)
     view = _View(
@@ -152,8 +157,7 @@ def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[_View, Watc
         skipped=skipped,
         retreated=(state.failures == _RETREAT) & (invalid == 0),
     )
-    capped = [_reduce.peak(x.astype(jnp.int32), state.size) for x in jax.tree.leaves(at_edge)]
-    seen = _tally.Tally(invalid, jnp.array(False), jnp.stack(capped).max() > 0)
+    seen = _tally.Tally(invalid, jnp.array(False), capped.max() > 0)
     return view, state._replace(
         previous=_each(lambda old, new: jnp.where(skipped, old, new), previous, here),
         has_params=jnp.array(params is not None),

@@ -17,7 +17,6 @@ from optax_kt._internal import _leaves
 from optax_kt._internal._leaves import Tree
 from optax_kt._presets import _eigenbasis, _kronecker, _layers, _step_size, _tail_average
 from optax_kt._presets._direction import DirectionState
-from optax_kt._presets._guard import GuardState
 from optax_kt._presets._presets import PresetState, open_ended
 from optax_kt._presets._watch import WatchState
 from optax_kt._upgrade._saved import REMEDY, Saved
@@ -67,7 +66,6 @@ def _bettors(
         "coin_sum": coin_sum,
         "square_sum": square_sum,
         "bound": bound,
-        "stride": bet,
         "age": count,
         "step_size": bet,
         "rate": bet,
@@ -168,8 +166,11 @@ def _direction(
         first_moment=_leaves.times(scales, jax.tree.unflatten(structure, first)),
         mean_square=_leaves.times(scales**2, jax.tree.unflatten(structure, second)),
         factors=factors,
-        guard=GuardState(
-            jnp.where(unit > 0, unit, unknown), unit, guard.at("tally").like(fresh.guard.tally)
+        guard=fresh.guard._replace(
+            bound=jnp.where(unit > 0, unit, unknown),
+            unit=unit,
+            recent=unit / 4,
+            tally=guard.at("tally").like(fresh.guard.tally),
         ),
         age=jnp.where(unit > 0, saved.get("count"), 0),
         count=saved.get("count"),

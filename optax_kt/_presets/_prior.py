@@ -1,0 +1,53 @@
+"""What the presets expect of a step size before the coins have spoken, in Adam's units."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from optax_kt._internal import _leaves
+from optax_kt._internal._leaves import Tree
+from optax_kt._presets._layers import Layers
+from optax_kt._presets._step_size import StepSizeState
+
+_BLIND_BET = 1e-3  # For a layer that starts at zero, and so shows no scale.
+
+
+def first_bet(params: Tree) -> ArrayLike:
+    """A share of each layer's typical weight that even a trained layer can bear."""
+    params = _leaves.working_copy(params)
+    if not jax.tree.leaves(params):
+        return 1.0
+    layers = Layers.of(params)
+    entries, (total,) = layers.entries(params), layers.reduce(lambda x: ([abs(x)], []), params)
+    # A step moves a wide layer's output more, by the root of its width.
+    share = jnp.minimum(0.2 / entries**0.25, 0.01)
+    return jnp.where(total > 0, jnp.maximum(share * total / entries, 1e-5), _BLIND_BET)
+
+
+def _is_network(state: StepSizeState) -> bool:
+    return sum(leaf.ndim > 1 for leaf in jax.tree.leaves(state.lead)) > 1
+
+
+def _excess(log_ratio: jax.Array) -> jax.Array:
+    """Bounded, so that coins which keep agreeing overrule any lean."""
+    return jnp.tanh(jnp.maximum(log_ratio, 0))
+
+
+def lean_down(state: StepSizeState, travel: jax.Array) -> jax.Array:
+    """Against bets far above the first, unless the distance travelled calls for them."""
+    usual = 10 * jnp.maximum(state.first_bet, _BLIND_BET)
+    # A network's weights wander as far as their steps take them, so that distance says nothing.
+    if not _is_network(state):
+        time = jnp.maximum(state.age, 1).astype(travel.dtype)
+        usual = jnp.maximum(usual, 1.5 * travel / jnp.sqrt(time))
+    return -0.5 * _excess(jnp.log(state.step_size / usual))
+
+
+def lean_down_and_together(state: StepSizeState, travel: jax.Array) -> jax.Array:
+    """Also for a network's laggards: on Adam's direction, noise holds single layers far too low."""
+    if not _is_network(state):
+        return lean_down(state, travel)
+    growth = jnp.log(state.step_size / state.first_bet)
+    weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
+    common = jnp.sum(weights * growth) / jnp.maximum(weights.sum(), 1)
+    return lean_down(state, travel) + 0.2 * _excess(common - growth)
