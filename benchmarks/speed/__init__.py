@@ -1,1 +1,1 @@
-"""Time and memory of a step, run as `python -m benchmarks.speed`."""
+"""The time of whole training steps, run as `python -m benchmarks.speed`."""

@@ -1,113 +1,66 @@
-"""The speed tables, from the results alone. A dash stands for what was not measured."""
+"""The speed tables."""
 
-import functools
-import math
+from statistics import geometric_mean
 
 from benchmarks.markdown import table
-from benchmarks.speed.subjects import OPTIMIZERS
+from benchmarks.speed.timing import Timing
 
-LARGE, MANY, MODEL = (f"{tree}/float32/jit" for tree in ("16M", "200 leaves", "transformer"))
-HUGE = "160M/float32/jit"
+Results = dict[str, dict[str, Timing]]  # By loop, then by optimizer.
 
-# Ours, the peer, the measured field, and the most that their ratio should be.
-TARGETS = [
-    ("kt(grad_bound=1.0)", "adam", "seconds", 1),
-    ("kt(grad_bound=1.0)", "cocob", "seconds", 1 / 3),
-    ("kt()", "cocob", "seconds", 0.5),
-    ("kt_adam(T)", "mechanize(adam)", "seconds", 0.5),
-    ("kt_adam(T)", "prodigy", "seconds", 1),
-    ("kt()", "adam", "compile", 1.5),
-    ("auto(T)", "adam", "compile", 3),
-]
+LEARNED, GIVEN = "kt()", "kt(grad_bound=1.0)"
 
 
-def _figure(value: float) -> str:
-    if math.isnan(value):
-        return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.005 else "0"
+def _ratios(results: Results, field: str, name: str, peer: str) -> list[float]:
+    return [getattr(loop[name], field) / getattr(loop[peer], field) for loop in results.values()]
 
 
-def report(results: dict[str, list[dict]]) -> str:
-    def get(job: str, name: str, field: str = "seconds") -> float:
-        batches = [rows for key, rows in results.items() if key.partition(":")[0] == job]
-        rows = [row for batch in batches for row in batch if row["name"] == name]
-        return rows[0].get(field, math.nan) if rows else math.nan
+def _targets(results: Results) -> str:
+    def mean(field: str, name: str, peer: str) -> float:
+        return geometric_mean(_ratios(results, field, name, peer))
 
-    def by_optimizer(title: str, columns: dict) -> str:
-        columns = {
-            label: column
-            for label, column in columns.items()
-            if not all(math.isnan(column(name)) for name in OPTIMIZERS)
-        }
-        values = {name: [column(name) for column in columns.values()] for name in OPTIMIZERS}
-        rows = [
-            [f"`{name}`", *map(_figure, row)]
-            for name, row in values.items()
-            if not all(map(math.isnan, row))
-        ]
-        return table([title, *columns], rows) if rows else ""
+    def state(name: str) -> float:
+        return min(loop[name].state for loop in results.values())
 
-    def times(title: str, scale: float, jobs: dict[str, str]) -> str:
-        return by_optimizer(
-            title,
-            {label: lambda name, job=job: scale * get(job, name) for label, job in jobs.items()},
-        )
+    at_least = [
+        (f"`{LEARNED}`: speed over cocob's", 1.1, mean("step", "cocob", LEARNED)),
+        ("The same, in its worst loop", 0.7, min(_ratios(results, "step", "cocob", LEARNED))),
+        (f"`{GIVEN}`: speed over Adam's", 0.95, mean("step", "adam", GIVEN)),
+    ]
+    at_most = [
+        (f"`{LEARNED}`: compile time over Adam's", 2, mean("compile", LEARNED, "adam")),
+        (f"`{GIVEN}`: compile time over Adam's", 1.5, mean("compile", GIVEN, "adam")),
+        (f"`{LEARNED}`: bytes of state for each parameter", 16, state(LEARNED)),
+        (f"`{GIVEN}`: bytes of state for each parameter", 8, state(GIVEN)),
+    ]
+    rows = [
+        [what, f"{words} {goal}", f"{x:.2f}", "met" if sign * round(x - goal, 2) >= 0 else "missed"]
+        for words, sign, targets in (("at least", 1, at_least), ("at most", -1, at_most))
+        for what, goal, x in targets
+    ]
+    return table(["Measure", "Target", "Measured", "Result"], rows)
 
-    def per_parameter(job: str, field: str) -> object:
-        return lambda name: get(job, name, field) / get(job, name, "size")
 
-    def share_of_bandwidth(job: str, name: str) -> float:
-        """The floor reads the gradient, and reads and writes the parameters and the state."""
-        moved = 3 * get(job, name, "params") + 2 * get(job, name, "state")
-        return 100 * moved / get("copy", "copy", "rate") / get(job, name)
+def _over_adam(results: Results, title: str, field: str, unit: str, scale: float) -> str:
+    adam = [f"{scale * getattr(loop['adam'], field):,.1f}" for loop in results.values()]
+    rows = [[f"`adam`, in {unit}", *adam, ""]]
+    for name in next(iter(results.values())):
+        if name != "adam":
+            ratios = _ratios(results, field, name, "adam")
+            rows.append([f"`{name}`", *(f"{x:.2f}" for x in (*ratios, geometric_mean(ratios)))])
+    return table([title, *results, "Geometric mean"], rows)
 
-    targets = [
+
+def report(results: Results) -> str:
+    """Memory is that of the last loop, whose model is the largest."""
+    memory = [
+        [f"`{name}`", f"{timing.state:.1f}", f"{timing.temporary:.1f}"]
+        for name, timing in list(results.values())[-1].items()
+    ]
+    return "\n".join(
         [
-            f"`{ours}` over `{peer}`, {'step' if field == 'seconds' else field} time",
-            _figure(limit),
-            *(
-                _figure(get(job, ours, field) / get(job, peer, field))
-                for job in (LARGE, HUGE, MANY, MODEL)
-            ),
+            _targets(results),
+            _over_adam(results, "Step time over Adam's", "step", "µs", 1e6),
+            _over_adam(results, "Compile time over Adam's", "compile", "seconds", 1),
+            table(["Bytes for each of 6M parameters", "State", "Temporaries"], memory),
         ]
-        for ours, peer, field, limit in TARGETS
-    ]
-    training = {
-        "Step, ms": lambda name: 1e3 * get("training/256", name),
-        "Over Adam's": lambda name: get("training/256", name) / get("training/256", "adam"),
-        "Compile, s": lambda name: get("training/256", name, "compile"),
-    }
-    jitted = {"16M": LARGE, "16M bfloat16": "16M/bfloat16/jit", "160M": HUGE}
-    small = {
-        "Scalar, `jit`": "scalar/float32/jit",
-        "Scalar, `scan`": "scalar/float32/scan",
-        "Layer, eager": "layer/float32/eager",
-        "Layer, `scan`": "layer/float32/scan",
-        "Layer, `vmap` of 1,000": "layer/float32/vmap",
-    }
-    memory = {
-        "State, 16M": per_parameter(LARGE, "state"),
-        "State, 160M": per_parameter(HUGE, "state"),
-        "Temporary, 16M": per_parameter(LARGE, "temporary"),
-        "Temporary, 160M": per_parameter(HUGE, "temporary"),
-        "Temporary, 200 leaves": per_parameter(MANY, "temporary"),
-    }
-    floor = {
-        f"% of {get('copy', 'copy', 'rate') / 1e9:,.0f} GB/s, at 16M": functools.partial(
-            share_of_bandwidth, LARGE
-        ),
-        "At 160M": functools.partial(share_of_bandwidth, HUGE),
-        "Compile at 16M, s": lambda name: get(LARGE, name, "compile"),
-        "Compile at 200 leaves, s": lambda name: get(MANY, name, "compile"),
-    }
-    large = jitted | {"200 leaves": MANY, "Transformer": MODEL, "16M eager": "16M/float32/eager"}
-    tables = [
-        table(["Ratio", "Target, at most", "16M", "160M", "200 leaves", "Transformer"], targets),
-        by_optimizer("Whole training step", training),
-        times("Milliseconds for a step", 1e3, large),
-        times("Microseconds for a step", 1e6, small),
-        times("Microseconds by size", 1e6, {n: f"{n}/float32/jit" for n in ("1e4", "1e5", "1e6")}),
-        by_optimizer("Bytes for each parameter", memory),
-        by_optimizer("Bandwidth and compilation", floor),
-    ]
-    return "\n".join(filter(None, tables))
+    )
