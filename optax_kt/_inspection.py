@@ -79,7 +79,7 @@ def diagnostics(state: optax.OptState) -> dict[str, jax.Array]:
     |---|---|
     | `count` | Steps taken. |
     | `min_wealth`, `max_wealth` | The poorest and the richest bettor's wealth. |
-    | `skipped` | Non-finite gradient entries so far. `kt()` counts up to 255 per coordinate. |
+    | `skipped` | Non-finite gradient entries so far. |
     | `clipped` | 1 if a gradient has exceeded its bound, else 0. |
     | `saturated` | 1 if a bettor has come to its wealth cap, else 0. |
     | `step_size` | The learned step size, before any schedule: the geometric mean over leaves. |

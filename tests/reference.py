@@ -19,19 +19,24 @@ def lecture(gradients, initial_wealth=1.0, bound=1.0, max_wealth=np.inf):
 def learned(gradients, initial_wealth=1.0):
     """Likewise, with the sums kept in the gradient's units so that nothing is ever halved."""
     total = np.zeros(np.shape(gradients)[1])
-    bound, profit, squares, wealth = 0.0, 0.0, 0.0, initial_wealth
+    bound, gains, squares, wealth = 0.0, 0.0, 0.0, initial_wealth / 16
     bet, bets = total, []
     for gradient in np.asarray(gradients, float):
         size = np.linalg.norm(gradient)
-        bound = bound or size
+        bound = bound or size * (1 + 2**-11)
         if size:
             clipped = gradient * min(1, bound / size)
-            profit, total = profit - clipped @ bet, total - clipped
-            squares += clipped @ clipped / bound
-            bound *= 2 if size > bound else 1
-            wealth = initial_wealth + profit / bound
-            in_play = profit / bound + initial_wealth * min((1 + squares / bound) / 16, 1)
-            bet = in_play * total / (3 * bound + 2 * squares + np.linalg.norm(total))
+            evidence = clipped @ clipped / bound
+            gains, total, squares = gains - clipped @ bet, total - clipped, squares + evidence
+            bound *= 2 if size > bound * (1 - 2**-12) else 1
+            is_ahead = gains / bound > initial_wealth * 15 / 16
+            if squares / bound <= (256 if is_ahead else 16):
+                gains += initial_wealth * 15 / (128 if is_ahead else 256) * evidence
+            if size < bound / 16 and squares / bound < 257 / 256:
+                share = size * (1 + 2**-11) / bound
+                gains, total, squares, bound = (share * x for x in (gains, total, squares, bound))
+            wealth = initial_wealth / 16 + gains / bound
+            bet = wealth * total / (3 * bound + 2 * squares + np.linalg.norm(total))
         bets.append(bet)
     return np.array(bets), wealth, total / (bound or 1)
 

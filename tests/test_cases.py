@@ -9,11 +9,9 @@ import optax_kt
 from benchmarks.cases.definitions import CASES, OPTIMUM, START, ZERO, distance, q, train
 from tests.optimizers import DEFAULTS, OPTIMIZERS, each
 
-# These are in docs/choosing.md. A strict mark fails once the limit is gone.
+# These are in docs/choosing.md. Rounding decides where in its jitter a run ends, so it may pass.
 LIMITS = {
     ("kt", "Norm clip 5 in front, on Q times 1e4"): "The last bet jitters on a kinked loss.",
-    ("kt", "First gradient times 1e6"): "The learned bound never falls.",
-    ("kt", "Rare large noise leaves no bias"): "Clipping the first large gradients fades slowly.",
 }
 
 
@@ -21,7 +19,7 @@ def pairs():
     for name in [*DEFAULTS, "auto-horizon"]:
         for case in CASES:
             reason = LIMITS.get((name, case))
-            marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+            marks = [pytest.mark.xfail(reason=reason, strict=False)] if reason else []
             yield pytest.param(name, case, marks=marks)
 
 

@@ -18,7 +18,6 @@ from tests.optimizers import BALL, path, simplex_params, step
 
 ROUNDS = 150
 SEEDS = st.integers(0, 2**31 - 1)
-FLAGS = ("clipped", "skipped", "capped", "half_precision", "long_run")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -38,25 +37,6 @@ def against_adversary(opt, seed, target, spite):
     return jnp.sum(gradients * (points - target)), state
 
 
-@pytest.mark.parametrize("grad_bound", [None, 1.0])
-@pytest.mark.parametrize("group", ["coordinate", "leaf", "global"])
-def test_regret_never_exceeds_the_certificate(group, grad_bound):
-    opt, ratios = optax_kt.kt(group=group, grad_bound=grad_bound), []
-    certificate = jax.jit(theory.certificate)
-
-    @given(SEEDS, st.floats(-1e3, 1e3), st.floats(0, 0.5))
-    @settings(max_examples=40)
-    def check(seed, scale, spite):
-        target = scale * jnp.array([1.0, -0.5, 0.1, 2.0])
-        regret, state = against_adversary(opt, seed, target, spite)
-        earned = certificate(state, target)
-        assert earned.exact
-        ratios.append(regret / earned.bound)
-
-    check()
-    assert 0.3 < max(ratios) <= 1
-
-
 @pytest.mark.parametrize("group", ["coordinate", "global"])
 @given(seed=SEEDS, drift=st.floats(-0.3, 0.3), growth=st.floats(1, 1e4))
 @settings(max_examples=30)
@@ -65,53 +45,13 @@ def test_wealth_stays_above_the_potential_while_the_bound_doubles(group, seed, d
     gradients = (noise + drift) * np.geomspace(1, growth, ROUNDS)[:, None]
     state = last_state(group, gradients)
     size = np.abs(state.coin_sum) if group == "coordinate" else np.linalg.norm(state.coin_sum)
-    in_play = state.wealth - 1 + np.minimum((1 + state.square_sum) / 16, 1)
-    assert np.all(
-        np.log(16 * in_play) >= theory.adaptive_log_potential(size, state.square_sum) - 1e-4
-    )
+    potential = theory.adaptive_log_potential(size, state.square_sum)
+    assert np.all(np.log(16 * state.wealth) >= potential - 1e-4)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def last_state(group, gradients):
     return path(optax_kt.kt(group=group), jnp.zeros(3), gradients)[1]
-
-
-@pytest.mark.parametrize("grad_bound", [None, 1.0])
-@pytest.mark.parametrize(
-    ("flag", "gradients", "dtype"),
-    [
-        ("clipped", [1, 2], "float32"),
-        ("skipped", [1, np.nan], "float32"),
-        ("capped", [1] * 300, "float32"),
-        ("half_precision", [1, 1], "bfloat16"),
-        ("long_run", [1, 1], "float32"),
-    ],
-)
-def test_the_certificate_says_why_it_may_not_be_the_true_regret(flag, gradients, dtype, grad_bound):
-    opt = optax.chain(optax.identity(), optax_kt.kt(grad_bound=grad_bound))
-    _, state = path(opt, jnp.zeros((), dtype), jnp.array(gradients, dtype))
-    if flag == "long_run":
-        state = optax.tree.set(state, count=jnp.int32(2**24 + 1))
-    earned = theory.certificate(state, 1.0)
-    assert [name for name in FLAGS if getattr(earned, name)] == [flag]
-    assert not earned.exact
-
-
-def test_the_certificate_is_in_the_units_of_the_loss():
-    gradients = jnp.array([[1.0, 0.0], [-0.5, 0.0], [0.25, 0.0]])
-    small, large = (
-        theory.certificate(
-            path(optax_kt.kt(), jnp.zeros(2), s * gradients)[1], jnp.array([3.0, 9.0])
-        )
-        for s in (1.0, 64.0)
-    )
-    np.testing.assert_allclose(small.bound, theory.adaptive_regret_bound(3.0, 1.3125), rtol=1e-5)
-    np.testing.assert_allclose(large.bound, 64 * small.bound, rtol=1e-5)
-
-
-def test_only_kt_has_a_certificate():
-    with pytest.raises(ValueError, match="exactly one `kt`"):
-        theory.certificate(optax_kt.auto().init(jnp.zeros(2)), jnp.zeros(2))
 
 
 VECTOR_KT = optax_kt.kt(grad_bound=1.0, group="global")
@@ -138,9 +78,7 @@ def test_experts_regret_is_within_its_bound(loss_range):
         losses[0] = np.arange(6) != prior.argmin()  # The learned bound then starts near the range.
         points, state = play(prior, losses)
         regrets = np.sum(np.vstack([prior, points[:-1]]) * losses) - losses.sum(0)
-        bound = theory.experts_regret_bound
-        if loss_range is None:
-            bound = functools.partial(theory.adaptive_experts_regret_bound, first_release=1)
+        bound = theory.experts_regret_bound if loss_range else theory.adaptive_experts_regret_bound
         assert np.all(regrets <= state.bound * bound(-np.log(prior), ROUNDS))
         assert prior @ state.wealth <= 1 + 1e-4
 

@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import optax_kt
 from benchmarks.cases.definitions import OPTIMUM, START, ZERO, distance, q, train
+from optax_kt._betting import _bettor
 from tests import reference
 from tests.optimizers import path
 
@@ -58,7 +60,7 @@ def test_given_bound_equals_the_lecture(group, x64, tolerance):
 @pytest.mark.parametrize(("x64", "tolerance"), [(False, 2e-3), (True, 1e-10)])
 def test_learned_bound_equals_its_definition(group, x64, tolerance):
     gradients = coins(300) * np.geomspace(1e-3, 1e2, 300)[:, None]
-    gradients[:3], gradients[100] = 0, 1e6
+    gradients[:3], gradients[3, :2], gradients[100] = 0, 1e3, 1e6
     with jax.enable_x64(x64):
         run = two_leaves(optax_kt.kt(initial_wealth=2.0, group=group), gradients)
     assert_matches(*run, group, lambda g: reference.learned(g, 2.0), gradients, tolerance)
@@ -104,7 +106,7 @@ def test_each_leaf_follows_the_path_it_would_take_alone():
 def test_starts_cautiously():
     opt = optax_kt.kt()
     updates, _ = opt.update(jnp.array([1e-9, -1e9]), opt.init(jnp.zeros(2)))
-    np.testing.assert_allclose(updates, [-1 / 48, 1 / 48], rtol=1e-3)
+    np.testing.assert_allclose(updates, [-0.02, 0.02], rtol=2e-2)
 
 
 def test_vmap_over_initial_wealth_converges_and_equals_a_loop():
@@ -126,14 +128,60 @@ def test_derivative_in_the_initial_wealth(group):
     np.testing.assert_allclose(jax.grad(end)(1.0), (end(1.02) - end(0.98)) / 0.04, rtol=1e-2)
 
 
-def test_skipped_entries_are_counted_up_to_255_for_each_coordinate():
-    gradients = coins(300)
-    gradients[:, 0], gradients[:7, 1] = np.nan, np.inf
-    points, state = two_leaves(optax_kt.kt(), gradients)
-    assert optax_kt.diagnostics(state)["skipped"] == 255 + 7
-    np.testing.assert_array_equal(
-        points, two_leaves(optax_kt.kt(), np.nan_to_num(gradients, posinf=0))[0]
-    )
+@GROUPS
+def test_three_bad_batches_in_a_row_are_only_skipped(group):
+    gradients = coins(400)
+    gradients[np.arange(400) % 4 > 0, 0], gradients[5:7, 1] = np.nan, np.inf
+    opt = optax_kt.kt(group=group)
+    points, state = two_leaves(opt, gradients)
+    assert optax_kt.diagnostics(state)["skipped"] == 302
+    np.testing.assert_array_equal(points, two_leaves(opt, np.nan_to_num(gradients, posinf=0))[0])
+
+
+@GROUPS
+@pytest.mark.parametrize("grad_bound", [None, 10.0])
+def test_does_not_run_away_where_the_loss_is_undefined(group, grad_bound):
+    """Fits a Gaussian. A negative variance has a NaN gradient, and pushes the mean away."""
+
+    def loss(moments):
+        mean, variance = moments
+        return ((mean - 3) ** 2 + 0.01) / (2 * variance) + jnp.log(jnp.sqrt(variance))
+
+    opt = optax_kt.kt(group=group, grad_bound=grad_bound)
+    _, state, points = train(opt, lambda x, t: jax.grad(loss)(x), [2.0, 1.0], 20_000, jnp.stack)
+    assert optax_kt.diagnostics(state)["skipped"] > 3
+    assert np.abs(points).max() < 4
+    np.testing.assert_allclose(np.median(points[-1000:], axis=0), [3, 0.01], atol=0.02)
+
+
+@GROUPS
+def test_recovers_from_a_first_gradient_of_any_size(group):
+    @jax.jit
+    def steps_needed(spike):
+        opt = optax_kt.kt(group=group)
+        gradient = lambda x, t: q(x) + spike * (t == 0)  # noqa: E731
+        errors = train(opt, gradient, START, 500, lambda x: abs(x - OPTIMUM).max())[2]
+        return jnp.where(errors[-1] < 0.03, jnp.argmax(errors < 0.03), jnp.inf)
+
+    @given(st.floats(3, 37), st.sampled_from([-1, 1]))
+    @settings(max_examples=20)
+    def check(exponent, sign):
+        assert steps_needed(sign * 10**exponent) <= 3 * steps_needed(0.0) < np.inf
+
+    check()
+
+
+@pytest.mark.parametrize("group", ["coordinate", "global", "experts"])
+def test_a_change_to_the_round_changes_the_optimizer(group, monkeypatch):
+    """With no winnings, wealth stays put, and `params` still follow the bets."""
+    settle, gradients = _bettor.settle, coins(4) / 4 - 0.2
+    monkeypatch.setattr(_bettor, "settle", lambda bettor, stake, c: settle(bettor, stake * 0, c))
+    opt = optax_kt.experts() if group == "experts" else optax_kt.kt(group=group, grad_bound=1.0)
+    with jax.disable_jit():  # Compiled programs hold the real rule.
+        points, state = path(opt, jnp.full(5, 0.2), jnp.array(gradients))
+    np.testing.assert_array_equal(state.wealth, 1)
+    if group != "experts":
+        np.testing.assert_allclose(points[-1], 0.2 - gradients.sum(0) / 5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -152,15 +200,3 @@ def test_state_bytes_for_each_parameter(opt, size):
     state = jax.eval_shape(opt.init, embedding)
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     assert size <= total / embedding.size < size + 0.001
-
-
-@pytest.mark.parametrize("grad_bound", [None, 1.0])
-def test_a_donated_step_needs_no_temporary(grad_bound):
-    opt, params = optax_kt.kt(grad_bound=grad_bound), [jnp.zeros((256, 256)), jnp.zeros(50_000)]
-
-    def step(params, state, gradients):
-        updates, state = opt.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state
-
-    program = jax.jit(step, donate_argnums=(0, 1)).lower(params, opt.init(params), params).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 10_000

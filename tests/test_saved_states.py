@@ -16,6 +16,7 @@ import pytest
 from flax import nnx, serialization
 
 import optax_kt
+from optax_kt._betting import _bettor, _vector
 from tests.checkpoints import FOLDER, HALFWAY, SAVED, advance, start
 from tests.optimizers import each, run, simplex_params
 
@@ -62,7 +63,16 @@ def test_a_saved_state_opens_whole_and_trains_on(release, name):
 
 
 @RELEASES
-@each(["auto", "kt_adam-horizon", "bet_step_size", "averaged", "direction"])
+@each(name for name in SAVED if name.split("-")[0] == "kt")
+def test_an_upgraded_bettor_bets_the_offset_of_its_parameters(release, name):
+    facts, flax, _ = (part[name] for part in read(release))
+    state = optax_kt.upgrade(flax, SAVED[name](0), facts["params"])
+    bets = _vector.join(list(map(_bettor.bet, state.bettors())), start())
+    chex.assert_trees_all_close(bets, optax.tree.sub(facts["params"], start()), atol=1e-5)
+
+
+@RELEASES
+@each(["auto", "kt_adam-horizon", "bet_step_size", "averaged", "direction", "kt", "kt-leaf"])
 def test_a_state_whose_meaning_changed_does_not_restore_without_upgrade(release, name):
     with pytest.raises(ValueError, match=r"match|size"):
         serialization.from_state_dict(SAVED[name](1).init(start()), read(release)[1][name])
@@ -83,6 +93,7 @@ def test_a_current_state_passes_through(name):
         ("auto", optax_kt.auto(total_steps=5), "`total_steps` was given"),
         ("kt", optax_kt.auto(), "has no `watch"),
         ("kt", optax_kt.kt(group="leaf"), "has no `wealth`"),
+        ("kt-global", optax_kt.kt(group="global", grad_bound=1.0), "another `group` or"),
         ("chain", optax.chain(optax.identity(), optax_kt.auto(total_steps=5)), "no place for"),
     ],
 )

@@ -1,8 +1,7 @@
-"""The betting game on arrays: the only code that changes wealth.
+"""The round of coin betting. Coordinates, groups, experts and step sizes all play this one.
 
-Every function is elementwise, one bettor per entry. A caller whose coins are vectors supplies
-their norms and inner products. docs/theory.md proves the invariant that these rules keep. `where`
-stands in for `maximum` and `minimum`, whose care for NaN takes a CPU several instructions.
+`bet` and `settle` are the game. `play` turns a gradient into a coin for them, and learns the
+gradients' bound if it is not given. docs/theory.md proves the guarantee.
 """
 
 from typing import Any, NamedTuple
@@ -11,14 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_kt._betting._vector import dot
+from optax_kt._betting._vector import divide, dot
 
 # Where the adaptive clock starts.
 CAUTION = 2.0
 # How fast squared coins advance it. At 1, oscillations in a narrow valley die out too slowly.
 SQUARE_WEIGHT = 2.0
-# The share of its initial wealth that `kt` may bet at first. More would wipe out a network's start.
+# The share of its initial wealth that `kt()` starts with. More would wipe out a network's start.
 FIRST_RELEASE = 1 / 16
+# It is granted the rest while its square sum grows to this.
+RELEASE_TIME = 16.0
+# While ahead, it is granted twice as much, until this. Otherwise noise holds it near its start.
+GRANT_TIME = 256.0
+# A coin of norm 1, to rounding, doubles a learned bound. The gradient that set it stays below.
+_WHOLE, _HEADROOM = 1 - 2**-12, 1 + 2**-11
 
 
 class Bettor(NamedTuple):
@@ -32,61 +37,125 @@ class Bettor(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """The wealth that a bettor starts with, the share of it in play at first, and its cap."""
+    """A bettor's initial wealth, the share of it that it starts with, and its cap."""
 
     initial_wealth: ArrayLike = 1.0
-    first_release: float = 1.0
+    first_release: ArrayLike = 1.0
     max_wealth: ArrayLike = jnp.inf
 
 
-OPEN = Terms()
+class Slips(NamedTuple):
+    """Where a round's coin was not its gradient."""
+
+    clipped: jax.Array
+    capped: jax.Array
+    missed: jax.Array  # At least the norm of the gradient that the coin sum lacks.
 
 
-def bet(bettor: Bettor, terms: Terms = OPEN) -> Any:
+def bet(bettor: Bettor) -> Any:
     """What the bettor stakes on the next coin."""
-    wealth, coin_sum, square_sum, count, _ = bettor
-    if square_sum is None:
-        return coin_sum * (wealth / (1 + count))
-    reserve = terms.initial_wealth * jnp.maximum(1 - terms.first_release * (1 + square_sum), 0)
-    clock = CAUTION + SQUARE_WEIGHT * square_sum + abs(coin_sum)
-    return coin_sum * ((wealth - reserve) / (1 + clock))
+    wealth, coin_sum, square_sum, clock, _ = bettor
+    if square_sum is not None:
+        clock = CAUTION + SQUARE_WEIGHT * square_sum + abs(coin_sum)
+    return coin_sum * (wealth / (1 + clock))
 
 
-def settle(bettor: Bettor, stake: Any, coin: Any, terms: Terms = OPEN) -> Bettor:
+def settle(bettor: Bettor, stake: Any, coin: Any) -> Bettor:
     """The bettor after it has staked `stake` on a `coin` of norm at most 1."""
     wealth, coin_sum, square_sum, count, bound = bettor
-    won = wealth + dot(stake, coin)
-    # Clamping wealth instead would let the coin sum grow until one reversal took everything.
-    allowed = won <= terms.max_wealth
-    coin = coin * allowed.astype(won.dtype)
-    return Bettor(
-        jnp.where(allowed, won, wealth),
-        coin_sum + coin,
-        None if square_sum is None else square_sum + dot(coin, coin),
-        None if count is None else count + 1,
-        bound,
-    )
+    if square_sum is None:
+        count = count + 1
+    else:
+        square_sum = square_sum + dot(coin, coin)
+    return Bettor(wealth + dot(stake, coin), coin_sum + coin, square_sum, count, bound)
 
 
-class Limits(NamedTuple):
-    """The wealth that a bettor starts with, and the most that it may hold."""
+def play(bettor: Bettor, gradient: Any, terms: Terms) -> tuple[Any, Bettor, Slips]:
+    """A round of `kt` on a finite gradient: the change in the bet, and the new bettor."""
+    stake, size = bet(bettor), abs(gradient)
+    before = first_bound(bettor, _HEADROOM * size)
+    unit = jnp.where(size > before.bound, size, before.bound)
+    refused = _wins_past_cap(before, stake, gradient, unit, terms)
+    coin = divide(gradient * jnp.where(refused, 0, -1), unit)
+    bettor = settle(before, stake, coin)
+    if bettor.square_sum is None:
+        return bet(bettor) - stake, bettor, _slips(before, bettor, size, coin)
 
-    initial_wealth: ArrayLike
-    max_wealth: ArrayLike
+    is_whole = abs(coin) > _WHOLE
+    bettor = double_bound(bettor, is_whole, terms)
+    bettor = _grant(bettor, dot(coin, coin) * jnp.where(is_whole, 0.5, 1), terms)
+    bettor = _lower_bound(bettor, size)
+    # Without a coin, a fused multiply-add would still leave a rounding error.
+    return (bet(bettor) - stake) * (abs(coin) > 0), bettor, _slips(before, bettor, size, coin)
 
 
-class Bettors(NamedTuple):
-    """A bettor that is given its bound has no `square_sum`; an adaptive one learns the bound."""
+def unknown_bound(dtype: DTypeLike) -> float:
+    """Stands for the bound until the first nonzero gradient; no learned bound gets this high."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp - 1)
 
-    wealth: jax.Array
-    coin_sum: Any
-    square_sum: jax.Array | None
-    bound: jax.Array
+
+def _with_bound(bettor: Bettor, condition: jax.Array, bound: jax.Array) -> Bettor:
+    bound = jnp.minimum(bound, unknown_bound(bound.dtype) / 2)
+    return bettor._replace(bound=jnp.where(condition, bound, bettor.bound))
+
+
+def first_bound(bettor: Bettor, size: jax.Array) -> Bettor:
+    """The first nonzero `size` sets an adaptive bettor's bound."""
+    if bettor.square_sum is None:
+        return bettor
+    return _with_bound(bettor, (bettor.bound == unknown_bound(size.dtype)) & (size > 0), size)
+
+
+def double_bound(bettor: Bettor, condition: jax.Array, terms: Terms) -> Bettor:
+    """Unlike a running maximum, doubling lets one spike cost no more than a factor of two."""
+    wealth, coin_sum, square_sum, count, bound = _with_bound(bettor, condition, 2 * bettor.bound)
+    # The sums and the profit are counted in units of the bound.
+    keep, start = jnp.where(condition, 0.5, 1), terms.first_release * terms.initial_wealth
+    wealth = jnp.where(condition, (wealth + start) / 2, wealth)
+    return Bettor(wealth, coin_sum * keep, square_sum * keep, count, bound)
+
+
+def _lower_bound(bettor: Bettor, size: jax.Array) -> Bettor:
+    """Takes a lone coin for a spike if the next gradient is far smaller, and clips it after all."""
+    is_spike = (bettor.square_sum < 1 + 1 / 256) & (size > 0) & (size < bettor.bound / 16)
+    return _with_bound(bettor, is_spike, _HEADROOM * size)
+
+
+def _grant(bettor: Bettor, evidence: jax.Array, terms: Terms) -> Bettor:
+    """Pays for `evidence`, a rise of the square sum: the initial wealth, and more if ahead."""
+    is_ahead = bettor.wealth > terms.initial_wealth
+    rate = terms.initial_wealth * (1 - terms.first_release) / RELEASE_TIME
+    granted = bettor.wealth + evidence * jnp.where(is_ahead, 2 * rate, rate)
+    until = jnp.where(is_ahead, GRANT_TIME, RELEASE_TIME)
+    is_due = (bettor.square_sum <= until) & (granted <= terms.max_wealth)
+    return bettor._replace(wealth=jnp.where(is_due, granted, bettor.wealth))
+
+
+def _slips(before: Bettor, after: Bettor, size: jax.Array, coin: Any) -> Slips:
+    capped, over = (size > 0) & (abs(coin) == 0), size > before.bound
+    missed = jnp.where(capped, size, jnp.where(over, size - before.bound, 0))
+    # Under a lower bound, the same coin sum stands for less.
+    lowered = after.bound < before.bound
+    missed += jnp.where(lowered, before.bound * jnp.maximum(abs(after.coin_sum), 1), 0)
+    return Slips(over | lowered, capped, missed)
+
+
+def _wins_past_cap(
+    bettor: Bettor, stake: Any, gradient: Any, unit: jax.Array, terms: Terms
+) -> jax.Array:
+    """Such a coin is no coin: under a clamp, the coin sum would grow until a reversal took all.
+
+    This is `wealth + <stake, coin> > max_wealth`, in a form that needs no coin and cannot overflow.
+    """
+    share = 1 / terms.max_wealth
+    return dot(stake * share, gradient) < (bettor.wealth * share - 1) * unit
+
+
+# The presets alone use the rest.
 
 
 def fraction(coin_sum: jax.Array, clock: jax.Array) -> jax.Array:
     """The signed share of its wealth that a KT bettor stakes after `clock` rounds."""
-    # A quotient that is used twice would be stored (see `_passes`); a product is not.
     return coin_sum * (1 / (1 + clock)).astype(coin_sum.dtype)
 
 
@@ -95,33 +164,8 @@ def adaptive_clock(square_sum: jax.Array, coin_sum_norm: jax.Array) -> jax.Array
     return CAUTION + SQUARE_WEIGHT * square_sum + coin_sum_norm
 
 
-def clock(
-    count: jax.Array, played: int, square_sum: jax.Array | None, coin_sum_norm: jax.Array
-) -> jax.Array:
-    """The adaptive clock or, without a `square_sum`, the lecture's: `count + played` rounds."""
-    if square_sum is None:
-        return count.astype(coin_sum_norm.dtype) + played
-    return adaptive_clock(square_sum, coin_sum_norm)
-
-
-def reserve(square_sum: jax.Array | None, limits: Limits) -> ArrayLike:
-    """The initial wealth that an adaptive bettor holds back until it has seen enough coins."""
-    if square_sum is None:
-        return 0
-    share = (1 - FIRST_RELEASE) - FIRST_RELEASE * square_sum
-    return limits.initial_wealth * jnp.where(share > 0, share, 0)
-
-
-def unknown_bound(dtype: DTypeLike) -> float:
-    """Stands for the bound until the first nonzero gradient; no learned bound gets this high."""
-    return 2.0 ** (jnp.finfo(dtype).maxexp - 1)
-
-
 def raise_bound(bound: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bound after a gradient of norm `size`, and whether it doubled.
-
-    Doubling, unlike a running maximum, lets one spike cost no more than a factor of two.
-    """
+    """The bound after a gradient of norm `size`, and whether it doubled."""
     unknown = unknown_bound(bound.dtype)
     doubled = size > bound
     first = (bound == unknown) & (size > 0)
@@ -130,44 +174,6 @@ def raise_bound(bound: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array
     return jnp.where(first | doubled, raised, bound), doubled
 
 
-def coin_unit(size: jax.Array, bound: jax.Array, doubled: ArrayLike) -> jax.Array:
-    """What to divide a gradient by for a coin of norm at most 1, given the raised bound."""
-    return jnp.where(doubled | (size > bound), size, bound)
-
-
-def settle_wealth(
-    wealth: jax.Array, winnings: jax.Array, doubled: ArrayLike, limits: Limits
-) -> tuple[jax.Array, jax.Array]:
-    """Wealth after a round that pays `winnings` (bet times coin), and whether it was refused.
-
-    A round that would win past the cap is refused and counts as no coin. Clamping wealth instead
-    would let the coin sum grow until a single reversal took everything.
-    """
-    won = wealth + winnings
-    # Profit is counted in units of the bound, so it halves when the bound doubles.
-    won = jnp.where(doubled, (won + limits.initial_wealth) / 2, won)
-    refused = won > limits.max_wealth
-    return jnp.where(refused, wealth, won), refused
-
-
 def bail_out(wealth: jax.Array) -> jax.Array:
     """Keeps a bettor that can only bet one way from sinking to 0, where it could never recover."""
     return jnp.maximum(wealth, 1e-15)
-
-
-def unsettle(
-    wealth: jax.Array, gain: jax.Array, held_back: ArrayLike, doubled: ArrayLike, limits: Limits
-) -> jax.Array:
-    """The wealth in play before a round whose fraction times coin was `gain`, to rounding."""
-    won = jnp.where(doubled, 2 * wealth - limits.initial_wealth, wealth)
-    return (won - held_back) / (1 + gain)
-
-
-def record(total: jax.Array, term: jax.Array, doubled: ArrayLike) -> jax.Array:
-    """Adds a round to a running sum that is counted in units of the bound."""
-    return jnp.where(doubled, (total + term) / 2, total + term)
-
-
-def unrecord(total: jax.Array, term: jax.Array, doubled: ArrayLike) -> jax.Array:
-    """The inverse of `record`, to rounding."""
-    return jnp.where(doubled, 2 * total, total) - term

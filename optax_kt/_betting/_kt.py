@@ -1,5 +1,6 @@
 """The KT bettor as an optax transformation."""
 
+import functools
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_kt._betting import _bettor, _coordinates, _groups, _marks
-from optax_kt._betting._bettor import Bettors, Limits
+from optax_kt._betting import _bettor, _ledger, _repair, _vector
+from optax_kt._betting._bettor import Bettor, Terms
+from optax_kt._betting._vector import Vector
 from optax_kt._internal import _adapters, _arguments, _leaves, _reduce, _tally
 from optax_kt._internal._leaves import Tree
 
@@ -18,41 +20,86 @@ Group = Literal["coordinate", "leaf", "global"]
 class KTState(NamedTuple):
     """The state of `kt`.
 
-    `wealth`, `square_sum` and a learned `bound` have one entry for each bettor: a tree like the
+    `in_play`, `square_sum` and a learned `bound` have one entry for each bettor: a tree like the
     parameters for `group="coordinate"`, a vector in the order of `jax.tree.leaves` for `"leaf"`,
     and a scalar for `"global"`.
 
     Attributes:
-        wealth: What each bettor owns, in the units of the parameters.
+        in_play: Each bettor's wealth, in the units of the parameters. `wealth` is the same.
         coin_sum: The sum of the coins, shaped like the parameters.
         count: The number of steps taken.
         square_sum: The sum of the coins' squared norms; `None` if the bound is given.
         bound: The given bound, a scalar, or the learned ones.
         tally: Skipped, clipped and capped rounds. Read it through `diagnostics`.
-        initial_wealth: What each bettor started with.
+        ledger: What those rounds and rounding may have cost. Read it through `theory.certificate`.
+        bad_steps: How many steps in a row have had a non-finite gradient entry.
+        initial_wealth: The argument of that name.
         resolution: The machine epsilon of the least precise parameter.
         size: The number of parameters; `None` where no two share a bettor.
     """
 
-    wealth: Tree
+    in_play: Tree
     coin_sum: Tree
     count: jax.Array  # type: ignore[assignment]
     square_sum: Tree
     bound: Tree
-    tally: _tally.Tally | None
+    tally: _tally.Tally
+    ledger: _ledger.Ledger
+    bad_steps: jax.Array
     initial_wealth: jax.Array
     resolution: jax.Array
     size: jax.Array | None
 
+    @property
+    def wealth(self) -> Tree:
+        return self.in_play
+
     def group(self) -> Group:
         if self.size is None:
             return "coordinate"
-        return "leaf" if self.wealth.ndim else "global"
+        return "leaf" if self.in_play.ndim else "global"
 
     def tallies(self) -> list[_tally.Tally]:
-        if self.tally is None:
-            return [_marks.read_tally(bound) for bound in jax.tree.leaves(self.bound)]
         return [self.tally]
+
+    def partition(self, tree: Tree) -> list[Any]:
+        """The part of `tree` for each of `bettors()`: a leaf, or a `Vector`."""
+        leaves = jax.tree.leaves(optax.tree.cast_like(tree, self.coin_sum))
+        if self.size is None or not leaves:
+            return leaves
+        groups = [[leaf] for leaf in leaves] if self.group() == "leaf" else [leaves]
+        return [Vector(group, jnp.ones_like(self.resolution), self.size) for group in groups]
+
+    def bettors(self) -> list[Bettor]:
+        """A `Bettor` for each leaf, or one for all."""
+
+        def each(field: Tree) -> list:
+            return list(field) if self.group() == "leaf" else jax.tree.leaves(field)
+
+        pairs = zip(each(self.in_play), self.partition(self.coin_sum), strict=False)
+        if self.square_sum is None:
+            return [
+                Bettor(own, total, None, self.count.astype(own.dtype), self.bound.astype(own.dtype))
+                for own, total in pairs
+            ]
+        learned = zip(pairs, each(self.square_sum), each(self.bound), strict=False)
+        return [Bettor(*pair, square_sum, None, bound) for pair, square_sum, bound in learned]
+
+    def with_bettors(self, bettors: list[Bettor]) -> "KTState":
+        """The inverse of `bettors()`."""
+
+        def join(parts: tuple, like: Tree) -> Tree:
+            return jnp.stack(parts) if self.group() == "leaf" else _vector.join(parts, like)
+
+        wealth, coin_sum, square_sum, _, bound = zip(*bettors, strict=True)
+        state = self._replace(
+            in_play=join(wealth, self.in_play), coin_sum=_vector.join(coin_sum, self.coin_sum)
+        )
+        if self.square_sum is None:
+            return state
+        return state._replace(
+            square_sum=join(square_sum, self.square_sum), bound=join(bound, self.bound)
+        )
 
 
 def kt(
@@ -71,10 +118,12 @@ def kt(
       algorithm, and `theory.regret_bound` is its guarantee.
     - Without, the first nonzero gradient sets `G` and a larger one doubles it, so the scale of the
       loss makes no difference. With `v` the sum of `|c|^2`, the clock is `2 + 2 v + |S|`. To start
-      cautiously, only the share `(1 + v) / 16` of the initial wealth is in play until `v` is 15.
-      `theory.adaptive_regret_bound` is the guarantee.
+      cautiously, a bettor has 1/16 of the initial wealth, and is granted the rest as `v` grows to
+      16. `theory.adaptive_regret_bound` is the guarantee.
 
-    `theory.certificate` gives the bound that a particular run has earned.
+    A non-finite gradient entry counts as 0. From the fourth such step in a row, it is a lost bet,
+    which leads back toward the start. `theory.certificate` bounds the true regret of a run,
+    whatever was clipped, skipped or rounded.
 
     Args:
         initial_wealth: What each bettor starts with. It sets the size of the first steps, and
@@ -131,6 +180,7 @@ def _build(
     max_wealth: ArrayLike | None,
 ) -> optax.GradientTransformationExtraArgs:
     learns = grad_bound is None
+    first_release = _bettor.FIRST_RELEASE if learns else 1.0
 
     def init(params: Tree) -> KTState:
         dtype = _leaves.scalar_dtype(params)
@@ -146,23 +196,28 @@ def _build(
             zeros = _leaves.real_zeros(params)
             return jax.tree.map(lambda zero: zero + of(zero.dtype), zeros)
 
+        count = jnp.zeros((), jnp.int32)
+        size = None if group == "coordinate" else _reduce.make_anchor(params)
         return KTState(
-            wealth=per_bettor(initial_wealth),
+            in_play=per_bettor(first_release * initial_wealth),
             coin_sum=_leaves.working_zeros(params),
-            count=jnp.zeros((), jnp.int32),
+            count=count,
             square_sum=per_bettor(0) if learns else None,
             bound=per_bettor(_bettor.unknown_bound) if learns else jnp.array(grad_bound, dtype),
-            tally=None if learns and group == "coordinate" else _tally.empty(),
+            tally=_tally.empty(),
+            ledger=_ledger.opened(params, size is not None, count),
+            bad_steps=jnp.zeros((), jnp.int32),
             initial_wealth=jnp.array(initial_wealth, dtype),
-            resolution=jnp.array(float(jnp.finfo(_leaves.narrowest_dtype(params)).eps), dtype),
-            size=None if group == "coordinate" else _reduce.make_anchor(params),
+            resolution=jnp.array(_ledger.resolution(params), dtype),
+            size=size,
         )
 
-    def limits(state: KTState, leaves: Tree) -> Limits:
-        if max_wealth is not None:
-            return Limits(state.initial_wealth, jnp.asarray(max_wealth, state.resolution.dtype))
-        default = _leaves.reach(_leaves.narrowest_dtype(leaves))
-        return Limits(state.initial_wealth, jnp.maximum(default, 100 * state.initial_wealth))
+    def terms(state: KTState, leaves: Tree) -> Terms:
+        cap = max_wealth
+        if cap is None:
+            reach = _leaves.reach(_leaves.narrowest_dtype(leaves))
+            cap = jnp.maximum(reach, 100 * state.initial_wealth)
+        return Terms(state.initial_wealth, first_release, cap)
 
     def update(gradients: Tree, state: KTState, params: Tree) -> tuple[Tree, KTState]:
         if learns != (state.square_sum is not None) or group != state.group():
@@ -170,49 +225,51 @@ def _build(
                 "This state comes from `kt` with another `group` or `grad_bound`. Use the same "
                 "arguments as for `init`, or call `init` again."
             )
+        if state.size is not None:
+            _reduce.check_anchor(state.size, gradients)
         if not learns:
-            state = state._replace(bound=jnp.asarray(grad_bound, state.resolution.dtype))
-        moves = gradients
-        if jax.tree.leaves(gradients):
-            typed = gradients if params is None else params
-            if state.size is None:
-                caps = [limits(state, leaf) for leaf in jax.tree.leaves(typed)]
-                moves, state = _play_coordinates(gradients, state, caps)
-            else:
-                moves, state = _play_groups(gradients, state, limits(state, typed), state.size)
+            bound = jnp.asarray(grad_bound, state.bound.dtype)
+            rescaled = (bound != state.bound) & (state.count > 0)
+            state = state._replace(bound=bound, ledger=_ledger.voided(state.ledger, rescaled))
+        moves, typed = gradients, jax.tree.leaves(gradients if params is None else params)
+        if typed:
+            groups = [typed] if group == "global" else typed
+            moves, state = _step(gradients, state, [terms(state, leaves) for leaves in groups])
         return moves, state._replace(count=optax.safe_increment(state.count))
 
     return _adapters.on_trainable_leaves(init, update, lambda state: state.coin_sum)
 
 
-def _play_coordinates(gradients: Tree, state: KTState, caps: list[Limits]) -> tuple[Tree, KTState]:
-    leaves, structure = jax.tree.flatten(gradients)
-    wealths, coin_sums = jax.tree.leaves(state.wealth), jax.tree.leaves(state.coin_sum)
-    if state.tally is None:
-        square_sums, bounds = jax.tree.leaves(state.square_sum), jax.tree.leaves(state.bound)
-    else:
-        square_sums, bounds = [None] * len(leaves), [state.bound] * len(leaves)
-    before = map(Bettors, wealths, coin_sums, square_sums, bounds)
-    rounds = map(_coordinates.play, leaves, before, [state.count] * len(leaves), caps)
-    moves, after, tallies = zip(*rounds, strict=True)
-    wealth, coin_sum, square_sum, bound = (
-        jax.tree.unflatten(structure, field) for field in zip(*after, strict=True)
+def _step(gradients: Tree, state: KTState, terms: list[Terms]) -> tuple[Tree, KTState]:
+    retreat = _repair.retreat(state.bad_steps.astype(state.resolution.dtype))
+    turn = functools.partial(_turn, retreat=retreat, anchor=state.count)
+    turns = map(turn, state.bettors(), state.partition(gradients), terms)
+    moves, bettors, entries = zip(*turns, strict=True)
+
+    entry = _ledger.pooled(entries)
+    ledger = _ledger.posted(
+        state.ledger,
+        entry,
+        resolution=jnp.maximum(state.resolution, _ledger.resolution(gradients)),
+        working_resolution=_ledger.resolution(state.coin_sum),
+        dimension=1 if state.size is None else state.size,
     )
-    if state.tally is None:
-        state = state._replace(square_sum=square_sum, bound=bound)
-    else:
-        state = state._replace(tally=_tally.add(state.tally, tallies))
-    return jax.tree.unflatten(structure, moves), state._replace(wealth=wealth, coin_sum=coin_sum)
+    tally = _tally.Tally(entry.skipped, entry.clipped > 0, entry.capped > 0)
+    return _vector.join(moves, gradients), state.with_bettors(list(bettors))._replace(
+        tally=_tally.add(state.tally, [tally]),
+        ledger=ledger,
+        bad_steps=jnp.where(entry.skipped > 0, optax.safe_increment(state.bad_steps), 0),
+    )
 
 
-def _play_groups(
-    gradients: Tree, state: KTState, limits: Limits, anchor: jax.Array
-) -> tuple[Tree, KTState]:
-    assert state.tally is not None
-    _reduce.check_anchor(anchor, gradients)
-    leaves, structure = jax.tree.flatten(gradients)
-    before = Bettors(state.wealth, jax.tree.leaves(state.coin_sum), state.square_sum, state.bound)
-    moves, after, tallies = _groups.play(leaves, before, state.count, limits, anchor)
-    after = after._replace(coin_sum=jax.tree.unflatten(structure, after.coin_sum))
-    state = state._replace(**after._asdict(), tally=_tally.add(state.tally, tallies))
-    return jax.tree.unflatten(structure, moves), state
+@jax.jit  # Leaves of one shape are traced once.
+def _turn(
+    bettor: Bettor, gradient: Any, terms: Terms, retreat: jax.Array, anchor: jax.Array
+) -> tuple[Any, Bettor, _ledger.Entry]:
+    """Plays a round on any gradient, and sums it up."""
+    terms, retreat = jax.tree.map(lambda x: jnp.asarray(x, bettor.wealth.dtype), (terms, retreat))
+    with jax.numpy_dtype_promotion("standard"):  # Complex coins meet real wealth.
+        gradient, skipped, change = _repair.repaired(gradient, bettor, retreat)
+        move, bettor, slips = _bettor.play(bettor, gradient, terms)
+        slips = slips._replace(missed=slips.missed + change)
+        return move, bettor, _ledger.entry(bettor, move, slips, skipped, anchor)

@@ -6,9 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
-
-from optax_kt._internal._reduce import jointly
 
 
 class Tally(NamedTuple):
@@ -21,13 +18,6 @@ class Tally(NamedTuple):
 
 def empty() -> Tally:
     return Tally(jnp.zeros((), jnp.int32), jnp.zeros((), bool), jnp.zeros((), bool))
-
-
-def count(skipped: jax.Array, clipped: ArrayLike, capped: ArrayLike, anchor: jax.Array) -> Tally:
-    """Adds up one leaf's entries."""
-    entries = [flag.astype(jnp.int32) for flag in jnp.broadcast_arrays(skipped, clipped, capped)]
-    total, any_clipped, any_capped = jointly(anchor, sums=entries[:1], maxima=entries[1:])
-    return Tally(total, any_clipped > 0, any_capped > 0)
 
 
 def pool(tally: Tally) -> Tally:

@@ -39,6 +39,11 @@ class Saved(NamedTuple):
     def has(self, *keys: str) -> bool:
         return self.place + keys in self.arrays
 
+    def holds(self, *keys: str) -> bool:
+        """Whether there is any array at or under `keys`."""
+        place = self.place + keys
+        return any(key[: len(place)] == place for key in self.arrays)
+
     def get(self, *keys: str) -> jax.Array:
         if not self.has(*keys):
             raise ValueError(f"`saved` has no `{'/'.join(self.place + keys)}`. {REMEDY}")

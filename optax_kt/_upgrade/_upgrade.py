@@ -7,8 +7,10 @@ import optax
 
 from optax_kt._internal import _arguments
 from optax_kt._internal._leaves import Tree
-from optax_kt._upgrade import _from_0_1, _saved
+from optax_kt._upgrade import _from_0_1, _kt_from_0_1, _saved
 from optax_kt._upgrade._saved import Saved
+
+_MIGRATIONS = _from_0_1.MIGRATIONS | _kt_from_0_1.MIGRATIONS
 
 
 def upgrade(saved: Any, opt: optax.GradientTransformation, params: Tree) -> optax.OptState:
@@ -43,14 +45,14 @@ def upgrade(saved: Any, opt: optax.GradientTransformation, params: Tree) -> opta
 
     def reopen(part: Saved, template: Tree) -> Tree:
         def is_whole(node: Any) -> bool:
-            return type(node) in _from_0_1.MIGRATIONS
+            return type(node) in _MIGRATIONS
 
         def open_node(path: jax.tree_util.KeyPath, node: Any) -> Any:
             here = part.at(*_saved.names(path))
             if not is_whole(node):
                 unread.discard(here.place)
                 return here.like(node)
-            is_old, migrate = _from_0_1.MIGRATIONS[type(node)]
+            is_old, migrate = _MIGRATIONS[type(node)]
             if not is_old(here):
                 return type(node)(**reopen(here, node._asdict()))
             unread.difference_update([k for k in unread if k[: len(here.place)] == here.place])

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from optax_kt._internal import _adapters, _arguments, _leaves, _reduce
 from optax_kt._internal._leaves import Tree
-from optax_kt._internal._passes import stored
 
 
 class AveragedState(NamedTuple):
@@ -153,12 +152,11 @@ def _advance(
     # The starting point is the first iterate, so this one is number `taken + 2`.
     played = taken.astype(dtype) + 1
     weight_over_rest = (power + 1) / played
-    steps = stored(optax.tree.cast_like(steps, state.gap))
-    rest = 1 / (1 + weight_over_rest)
-    gap = _leaves.combined(rest, rest, state.gap, steps)
-    # params = iterate - interpolation * gap, and the old gap follows from the new one.
+    steps = optax.tree.cast_like(steps, state.gap)
+    gap = _leaves.scaled(1 / (1 + weight_over_rest), optax.tree.add(state.gap, steps))
+    # params = iterate - interpolation * gap. The difference of two gaps would cancel in long runs.
     of_gap = state.interpolation * weight_over_rest + (state.interpolation - interpolation)
-    moves = _leaves.combined(*stored((of_gap, 1 - state.interpolation)), gap, steps)
+    moves = _leaves.combined(of_gap, 1 - state.interpolation, gap, steps)
     expected = moves if params is None else optax.tree.add(optax.tree.cast_like(params, gap), moves)
     count, has_params = optax.safe_increment(state.count), jnp.array(params is not None)
     return moves, AveragedState(count, gap, expected, has_params, interpolation, None)

@@ -1,6 +1,5 @@
 """Learning with expert advice: one bettor for each expert."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from optax_kt._betting import _bettor
+from optax_kt._betting._bettor import Bettor, Terms
 from optax_kt._internal import _adapters, _arguments, _leaves, _reduce, _tally
 from optax_kt._internal._leaves import Tree
 
@@ -53,13 +53,13 @@ def experts(*, loss_range: ArrayLike | None = None) -> optax.GradientTransformat
     `init` is given; all of its entries together sum to 1.
 
     Guarantee: `loss_range * theory.experts_regret_bound` if the range is given. Otherwise, the
-    final `state.bound` times `theory.adaptive_experts_regret_bound` with `first_release=1`. A round
-    that exceeded the bound counts with its losses scaled down to it. An expert whose loss is not
-    finite sits the round out.
+    final `state.bound` times `theory.adaptive_experts_regret_bound`. A round that exceeded the
+    bound counts with its losses scaled down to it. An expert whose loss is not finite sits the
+    round out.
 
     Args:
-        loss_range: The largest gap between two losses in one round, or `None` to learn it by the
-            rule of `kt()`, with all initial wealth in play.
+        loss_range: The largest gap between two losses in one round, or `None` to learn it: the
+            first round sets it, and a larger gap doubles it.
 
     Returns:
         A transformation whose `update` needs `params`, and returns the next weights minus them.
@@ -100,13 +100,16 @@ def _over_experts(reduce: Callable, tree: Tree) -> jax.Array:
     return reduce(jnp.stack([reduce(leaf) for leaf in jax.tree.leaves(tree)]))
 
 
-def _bets(state: ExpertsState) -> Tree:
-    def bet(wealth: jax.Array, coin_sum: jax.Array, square_sum: Any = None) -> jax.Array:
-        clock = _bettor.clock(state.count, 0, square_sum, jnp.abs(coin_sum))
-        return wealth * _bettor.fraction(coin_sum, clock)
+def _each_bettor(function: Callable, state: ExpertsState, *trees: Tree) -> Tree:
+    """`function(bettor, *leaves)` for each leaf."""
+    count = state.count.astype(state.bound.dtype)
 
-    learned = [] if state.square_sum is None else [state.square_sum]
-    return _each(bet, state.wealth, state.coin_sum, *learned)
+    def apply(wealth: jax.Array, coin_sum: jax.Array, square_sum: Any, *leaves: jax.Array) -> Any:
+        square_sum = None if state.square_sum is None else square_sum
+        return function(Bettor(wealth, coin_sum, square_sum, count, state.bound), *leaves)
+
+    squares = state.coin_sum if state.square_sum is None else state.square_sum
+    return _each(apply, state.wealth, state.coin_sum, squares, *trees)
 
 
 def _weights(prior: Tree, bets: Tree, present: Tree) -> Tree:
@@ -146,36 +149,36 @@ def _regrets(losses: Tree, prior: Tree, bets: Tree) -> Tree:
 
 def _play(losses: Tree, state: ExpertsState) -> tuple[Tree, ExpertsState]:
     """One round: the next weights and state."""
-    bets, bound, doubled = _bets(state), state.bound, jnp.zeros((), bool)
-    regrets = _regrets(losses, state.prior, bets)
+    stakes = _each_bettor(_bettor.bet, state)
+    regrets = _regrets(losses, state.prior, stakes)
     # One unit for all coins, so that what some bettors win the others lose.
     size = _over_experts(jnp.max, _each(jnp.abs, regrets))
-    if state.square_sum is not None:
-        bound, doubled = _bettor.raise_bound(bound, size)
-    coins = _each(lambda regret: regret / _bettor.coin_unit(size, bound, doubled), regrets)
 
     # No cap is needed: an expert's wealth is at most 1 over its prior.
-    limits = _bettor.Limits(1.0, jnp.inf)
-    winnings = optax.tree.mul(bets, coins)
-    record = functools.partial(_bettor.record, doubled=doubled)
-    if state.square_sum is not None:
-        state = state._replace(square_sum=_each(record, state.square_sum, _each(jnp.square, coins)))
-    clipped = doubled | (size > bound * (1 + 1e-6))
+    def play(bettor: Bettor, stake: jax.Array, regret: jax.Array) -> Bettor:
+        bettor = _bettor.first_bound(bettor, size)
+        bettor = _bettor.settle(bettor, stake, regret / jnp.maximum(size, bettor.bound))
+        if bettor.square_sum is None:
+            return bettor
+        return _bettor.double_bound(bettor, size > bettor.bound, Terms())
+
+    bettors = _each_bettor(play, state, stakes, regrets)
+    after = jax.tree.transpose(jax.tree.structure(state.prior), None, bettors)
+    clipped = size > state.bound * (1 + 1e-6)
     tallies = [
-        _tally.count(~jnp.isfinite(x), clipped, False, state.size) for x in jax.tree.leaves(losses)
+        _tally.Tally(_reduce.survey(loss, state.size)[0], clipped, jnp.array(False))
+        for loss in jax.tree.leaves(losses)
     ]
     state = state._replace(
-        wealth=_each(
-            lambda own, won: _bettor.settle_wealth(own, won, doubled, limits)[0],
-            state.wealth,
-            winnings,
-        ),
-        coin_sum=_each(record, state.coin_sum, coins),
-        bound=bound,
+        wealth=after.wealth,
+        coin_sum=after.coin_sum,
+        square_sum=after.square_sum,
+        bound=jax.tree.leaves(after.bound)[0],
         count=optax.safe_increment(state.count),
         tally=_tally.add(state.tally, tallies),
     )
-    return _weights(state.prior, _bets(state), _each(lambda share: share > 0, state.prior)), state
+    present = _each(lambda share: share > 0, state.prior)
+    return _weights(state.prior, _each_bettor(_bettor.bet, state), present), state
 
 
 def _build(*, loss_range: ArrayLike | None) -> optax.GradientTransformationExtraArgs:

@@ -12,9 +12,9 @@ from optax_kt.theory._duality import gaussian_exact, gaussian_log, log_ratio, po
 from optax_kt.theory._potentials import (
     adaptive_log,
     adaptive_slope,
+    granted,
     kt_log,
     kt_slope,
-    released_since_start,
 )
 
 
@@ -55,7 +55,7 @@ def adaptive_regret_bound(
 ) -> jax.Array:
     """The regret bound of `kt()` on its clipped gradients, in units of its final gradient bound.
 
-        eps min(r (1 + v), 1) + max over s >= 0 of (|u| s - r eps P(s, v))
+        eps (r + (1 - r) min(v, 256) / 8) + max over s >= 0 of (|u| s - r eps P(s, v))
 
     The defaults are those of `kt()`. Source: the lecture's Theorem 4, applied to
     `adaptive_log_potential`; see docs/theory.md.
@@ -68,7 +68,7 @@ def adaptive_regret_bound(
         initial_wealth: eps.
         caution: As in `adaptive_log_potential`.
         square_weight: As in `adaptive_log_potential`.
-        first_release: r in (0, 1], the share of the initial wealth that is in play at first.
+        first_release: r in (0, 1], the share of the initial wealth that the bettor starts with.
 
     Examples:
         >>> from optax_kt import theory
@@ -96,13 +96,13 @@ def closed_form_regret_bound(
 ) -> jax.Array:
     """A closed form that is never below `regret_bound`, and takes the same arguments.
 
-    With `B = eps / sqrt(e T)`, `z = T² u² / eps²`, `w = lambert_w(e z)` and `k = 1 + pi T / 2`:
+    With `B = eps / sqrt(e T)`, `z = T² u² / eps²`, `w = lambert_w(e z)` and `m = 1 + pi T / 2`:
 
         "lambert"        |u| sqrt(T w) + eps - B exp(w / 2)
         "log"            |u| sqrt(T ln(1 + e z)) + eps - B
         "orabona_pal"    |u| sqrt(T ln(1 + 24 z)) + eps (1 - 1 / (e sqrt(pi T)))
         "lecture"        |u| sqrt(4 T ln(1 + 2 |u| T / eps)) + eps
-        "real_clock"     |u| sqrt((T + 1) ln(1 + (T + 1) k u² / eps²)) + eps (1 - 1 / sqrt(k))
+        "real_clock"     |u| sqrt((T + 1) ln(1 + (T + 1) m u² / eps²)) + eps (1 - 1 / sqrt(m))
 
     "real_clock" holds for every T >= 0, and the others for T >= 1. Sources: "lecture" is the
     lecture's final bound with K = sqrt(2); "orabona_pal" is from Orabona and Pál (2016); the others
@@ -169,7 +169,7 @@ def _regret_bound(u: jax.Array, t: jax.Array, eps: jax.Array) -> jax.Array:
 def _adaptive_regret_bound(
     u: jax.Array, v: jax.Array, eps: jax.Array, d: jax.Array, k: jax.Array, r: jax.Array
 ) -> jax.Array:
-    return eps * released_since_start(v, r) + potential_conjugate(
+    return eps * granted(v, r) + potential_conjugate(
         lambda s: adaptive_log(s, v, d, k),
         lambda s: adaptive_slope(s, v, d, k),
         1 + d + k * v,

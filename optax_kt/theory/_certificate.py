@@ -1,4 +1,4 @@
-"""The regret bound that one run of `kt` has earned."""
+"""A bound on the true regret of one run of `kt`."""
 
 from typing import Any, NamedTuple
 
@@ -7,22 +7,27 @@ import jax.numpy as jnp
 import optax
 
 from optax_kt import _inspection
-from optax_kt._betting import _bettor, _marks
+from optax_kt._betting import _ledger
+from optax_kt._betting._bettor import FIRST_RELEASE, Bettor
 from optax_kt._betting._kt import KTState
+from optax_kt._betting._vector import dot
 from optax_kt._internal import _adapters
 from optax_kt.theory._bounds import adaptive_regret_bound, regret_bound
+from optax_kt.theory._potentials import granted
 
 
 class Certificate(NamedTuple):
-    """A bound, and each reason why the regret that it bounds may not be the true one.
+    """A bound on the true regret, and what happened in the run.
 
     Attributes:
-        bound: The bound, in the units of the loss.
+        bound: The bound, in the units of the loss. It is infinite if the state cannot tell.
         clipped: A gradient exceeded its bound, and the bettor saw it clipped.
-        skipped: A gradient entry was not finite, and the bettor saw 0.
-        capped: A bettor came to its wealth cap, where it sees 0 for a winning coin.
-        half_precision: The parameters are too coarse to follow the bets.
+        skipped: A gradient entry was not finite. `bound` counts it as 0.
+        capped: A bettor came to its wealth cap, and refused a winning coin.
+        half_precision: The parameters are too coarse to follow the bets closely.
         long_run: There were more steps than the state's floats can count (2^24 in float32).
+        on_coins: The theorem's bound for the coins that the bettors saw, in exact arithmetic.
+            `bound` is this plus what clipping, the cap and rounding may have cost.
     """
 
     bound: jax.Array
@@ -31,22 +36,23 @@ class Certificate(NamedTuple):
     capped: jax.Array
     half_precision: jax.Array
     long_run: jax.Array
+    on_coins: jax.Array
 
     @property
     def exact(self) -> jax.Array:
-        """Whether `bound` holds, to rounding, for the gradients given and the steps returned."""
-        return ~(self.clipped | self.skipped | self.capped | self.half_precision | self.long_run)
+        """Whether `bound` is finite, and about all of the gradients that were given."""
+        return jnp.isfinite(self.bound) & ~self.skipped
 
 
 def certificate(state: optax.OptState, comparator: Any) -> Certificate:
     """Bounds the regret of a run of `kt` from its state, for any group and either kind of bound.
 
-        sum over the bettors of G * regret_bound(|u|, count)            with `grad_bound`
-        sum over the bettors of G * adaptive_regret_bound(|u|, v)       without
+        sum over the steps of <gradient, params - start - comparator>  <=  bound
 
-    It bounds the regret on the coins that the bettors saw, at their own bets. That is the true
-    regret for convex losses if `exact` holds and nothing else changed the gradients, the updates
-    or the parameters. Source: the lecture's Theorem 4; see docs/theory.md.
+    This holds for any gradients, with non-finite entries counted as 0, if `params` began at what
+    `init` was given and changed only by `optax.apply_updates` of this optimizer's updates. For
+    convex losses, the left side is at least the regret. Source: the lecture's Theorem 4, and this
+    project's accounts of clipping and rounding; see docs/theory.md.
 
     Args:
         state: The state of `kt`, or any optax state that holds exactly one.
@@ -67,30 +73,53 @@ def certificate(state: optax.OptState, comparator: Any) -> Certificate:
             f"`state` must hold the state of exactly one `kt`, but it holds {len(found)}. Pass "
             "the part that you want certified. `auto` and `kt_adam` have no guarantee."
         )
-    run = found[0]
-    offsets = _adapters.select_like(run.coin_sum, comparator, "comparator")
-    norms = [jnp.abs(u).astype(run.resolution.dtype) for u in jax.tree.leaves(offsets)]
-    if run.group() != "coordinate" and norms:
-        per_leaf = jnp.stack([jnp.linalg.norm(u.ravel()) for u in norms])
-        norms = [per_leaf if run.group() == "leaf" else jnp.linalg.norm(per_leaf)]
+    return _certify(found[0], _adapters.select_like(found[0].coin_sum, comparator, "comparator"))
 
-    if run.square_sum is None:
-        bounds = [run.bound * regret_bound(u, run.count, run.initial_wealth) for u in norms]
-    else:
-        bounds = []
-        leaves = jax.tree.leaves(run.square_sum), jax.tree.leaves(run.bound)
-        for u, square_sum, bound in zip(norms, *leaves, strict=False):
-            bound = _marks.plain_bound(bound) if run.group() == "coordinate" else bound
-            bound = jnp.where(bound == _bettor.unknown_bound(bound.dtype), 0, bound)
-            earned = adaptive_regret_bound(u, square_sum, run.initial_wealth)
-            bounds.append(bound.astype(u.dtype) * earned)
 
-    readings = _inspection.diagnostics(run)
+@jax.jit
+def _certify(run: KTState, comparator: Any) -> Certificate:
+    ledger, dtype = run.ledger, run.resolution.dtype
+    with jax.numpy_dtype_promotion("standard"):
+        offsets = run.partition(comparator)
+        accounts = [_account(run, *pair) for pair in zip(run.bettors(), offsets, strict=True)]
+        on_coins, booked, bounds, weighted = jnp.array([[0] * 4, *accounts], dtype).sum(0)
+        farthest = jnp.array([0, *(abs(offset).max() for offset in offsets)], dtype).max()
+
+    # A coin sum is at most the number of steps, and is rounded once in each.
+    steps, error = run.count.astype(dtype), _ledger.resolution(run.coin_sum) / 2
+    sum_error = error * steps * (steps + 5) / 2
+    rounding = bounds * ledger.rounding_loss + weighted * sum_error
+    per_missed = farthest * (1 + sum_error) + run.initial_wealth + ledger.rounding_loss
+    clipping = ledger.missed_loss + ledger.missed * per_missed
+    # The ledger's own sums were rounded too.
+    terms = steps + 8 + (0 if run.size is None else run.size.astype(dtype))
+    slack = (1 + 2 * error * terms) ** 2
+    bound = jnp.maximum(on_coins, booked + slack * rounding) + slack * clipping
+
+    overflowed = jnp.stack([*ledger, bounds]).max() > jnp.finfo(dtype).max / 8
+    uncounted = run.count == jnp.iinfo(run.count.dtype).max
     return Certificate(
-        bound=sum(map(jnp.sum, bounds), jnp.zeros_like(run.resolution)),
-        clipped=readings["clipped"] > 0,
-        skipped=readings["skipped"] > 0,
-        capped=readings["saturated"] > 0,
+        bound=jnp.where(overflowed | uncounted | jnp.isnan(bound), jnp.inf, bound),
+        clipped=run.tally.clipped,
+        skipped=run.tally.skipped > 0,
+        capped=run.tally.capped,
         half_precision=run.resolution > 1e-4,
-        long_run=(run.count > 2**24) & (run.resolution > 1e-10) | (run.count == 2**31 - 1),
+        long_run=(run.count > 2**24) & (run.resolution > 1e-10) | uncounted,
+        on_coins=on_coins,
     )
+
+
+def _account(run: KTState, bettor: Bettor, offset: Any) -> list[jax.Array]:
+    """Sums over the bettors, each weighted by its bound.
+
+    They are: the theorem's bound, the regret that wealth and coin sum show, 1, and `|offset|`.
+    """
+    norm, given = abs(offset), run.initial_wealth.astype(bettor.wealth.dtype)
+    if bettor.square_sum is None:
+        bound, promised = bettor.bound, regret_bound(norm, bettor.count, given)
+    else:
+        bound = jnp.where(bettor.square_sum > 0, bettor.bound, 0)
+        promised = adaptive_regret_bound(norm, bettor.square_sum, given)
+        given *= FIRST_RELEASE + granted(bettor.square_sum, FIRST_RELEASE)
+    booked = given - bettor.wealth + dot(offset, bettor.coin_sum)
+    return [jnp.sum(bound * term) for term in (promised, booked, jnp.ones_like(norm), norm)]

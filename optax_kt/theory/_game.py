@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._betting._bettor import fraction
+from optax_kt._betting._bettor import Bettor, bet
 from optax_kt.theory._domain import evaluate
 from optax_kt.theory._solve import Elementwise, bisect, implicit_root
 
@@ -100,7 +100,7 @@ def _sums_before(values: jax.Array) -> jax.Array:
 def _rounds(coins: jax.Array) -> tuple[jax.Array, jax.Array]:
     """KT's fraction in each round, and the log of the factor by which its wealth changes."""
     clock = jax.lax.broadcasted_iota(coins.dtype, coins.shape, coins.ndim - 1)
-    fractions = fraction(_sums_before(coins), clock)
+    fractions = bet(Bettor(jnp.ones_like(coins), _sums_before(coins), count=clock))
     gains = fractions * coins
     # After 2^24 equal coins a float32 fraction rounds to 1, but KT never loses everything.
     ruined = gains <= -1

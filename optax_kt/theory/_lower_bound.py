@@ -17,7 +17,7 @@ def regret_lower_bound(
 ) -> jax.Array:
     """The worst-case regret against u or -u of any algorithm whose regret at 0 is at most eps.
 
-        eps + r,    where E[max(|u| |S| - r, 0)] = eps for a sum S of T fair signs
+        eps + L,    where E[max(|u| |S| - L, 0)] = eps for a sum S of T fair signs
 
     For every such deterministic algorithm, some sequence of gradients -1 and 1 forces at least this
     regret. A single run can have less. Source: this project's derivation, in docs/theory.md; the
@@ -55,12 +55,12 @@ def _lower_bound(u: jax.Array, steps: jax.Array, eps: jax.Array) -> jax.Array:
         return math.log(2 / math.pi) - kt_log(j - 1, t)
 
     def root(j: jax.Array) -> jax.Array:
-        """What r would be if |u| |S| exceeded it exactly when |S| >= j."""
+        """What L would be if |u| |S| exceeded it exactly when |S| >= j."""
         return (u - jnp.exp(jnp.log(eps) - log_tail_sum(j))) * _tail_mean(j, t)
 
     _, level = bisect(lambda x: root(attainable(x)) <= u * attainable(x), t)
     mean = u * jnp.exp(log_tail_sum(least))
-    # Up to a mean of eps, r is negative and the maximum in its equation does nothing.
+    # Up to a mean of eps, L is negative and the maximum in its equation does nothing.
     bound = jnp.where(mean <= eps, mean, eps + root(attainable(level)))
     return jnp.where(steps == 0, 0, bound)
 

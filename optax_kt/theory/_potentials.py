@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._betting._bettor import CAUTION, SQUARE_WEIGHT
+from optax_kt._betting._bettor import CAUTION, GRANT_TIME, RELEASE_TIME, SQUARE_WEIGHT
 from optax_kt.theory._domain import REACHABLE_SUM, evaluate
 
 # B(2k) / 2k, for Bernoulli numbers B: the asymptotic series of digamma and of ln Gamma.
@@ -57,8 +57,8 @@ def adaptive_log_potential(
 
         ln P(s, v) = |s| - V ln(1 + |s|/V) - ln(1 + k v / (1 + d - k)) / (2 k),    V = 1 + d + k v
 
-    A bettor that stakes the fraction `s / (V + |s|)` on coins of norm at most 1 always has in play
-    at least P times what it had in play at first. The defaults are those of `kt()`. Source: this
+    A bettor that stakes the fraction `s / (V + |s|)` on coins of norm at most 1 always has at
+    least P times the wealth that it started with. The defaults are those of `kt()`. Source: this
     project's derivation, in docs/theory.md.
 
     Args:
@@ -185,6 +185,6 @@ def adaptive_slope(s: jax.Array, v: jax.Array, d: jax.Array, k: jax.Array) -> ja
     return s / (1 + d + k * v + s)
 
 
-def released_since_start(v: jax.Array, first_release: jax.Array) -> jax.Array:
-    """The share of the initial wealth that has come into play after the first release."""
-    return jnp.minimum(first_release * v, 1 - first_release)
+def granted(v: jax.Array, first_release: ArrayLike) -> jax.Array:
+    """The most that a bettor has been granted since its start, over its initial wealth."""
+    return 2 * (1 - first_release) * jnp.minimum(v, GRANT_TIME) / RELEASE_TIME

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_kt._betting._bettor import CAUTION, FIRST_RELEASE, SQUARE_WEIGHT
+from optax_kt._betting._bettor import CAUTION, SQUARE_WEIGHT
 from optax_kt.theory._bounds import regret_bound
 from optax_kt.theory._domain import AT_LEAST_ONE_STEP, WHOLE_STEPS, evaluate
-from optax_kt.theory._potentials import adaptive_log, released_since_start
+from optax_kt.theory._potentials import adaptive_log, granted
 from optax_kt.theory._solve import bisect, newton
 
 RegretBound = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -43,26 +43,26 @@ def adaptive_experts_regret_bound(
     caution: ArrayLike = CAUTION,
     *,
     square_weight: ArrayLike = SQUARE_WEIGHT,
-    first_release: ArrayLike = FIRST_RELEASE,
+    first_release: ArrayLike = 1.0,
 ) -> jax.Array:
     """The regret bound of experts that learn one shared loss range, in units of its final value.
 
-        the s >= 0 with adaptive_log_potential(s, T) = KL + ln min(1 + T, 1 / r)
+        the s >= 0 with adaptive_log_potential(s, T) = KL + ln(1 + (1 / r - 1) min(T, 256) / 8)
 
-    It bounds the regret on the clipped losses. The defaults are those of `kt()`; `experts()` has
-    the smaller bound of `first_release=1`. Source: this project's derivation, in docs/theory.md.
+    It bounds the regret on the clipped losses. The defaults are those of `experts()`, for which
+    the right side is KL. Source: this project's derivation, in docs/theory.md.
 
     Args:
         kl: The Kullback-Leibler divergence of the comparator from the prior.
         num_steps: T, or any other bound on every expert's sum of squared coins.
         caution: As in `adaptive_log_potential`.
         square_weight: As in `adaptive_log_potential`.
-        first_release: r in (0, 1], the share of the initial wealth that is in play at first.
+        first_release: r in (0, 1], the share of the initial wealth that each bettor starts with.
 
     Examples:
         >>> import math
         >>> from optax_kt import theory
-        >>> rule = {"caution": 10, "square_weight": 1, "first_release": 1}
+        >>> rule = {"caution": 10, "square_weight": 1}
         >>> print(f"{theory.adaptive_experts_regret_bound(math.log(10), 1000, **rule):.1f}")
         99.6
     """
@@ -147,7 +147,7 @@ def _adaptive_experts(
     kl: jax.Array, t: jax.Array, d: jax.Array, k: jax.Array, r: jax.Array
 ) -> jax.Array:
     nothing = (kl == 0) & (t == 0)
-    level = jnp.where(nothing, 1, kl + jnp.log1p(released_since_start(t, r) / r))
+    level = jnp.where(nothing, 1, kl + jnp.log1p(granted(t, r) / r))
     rise = level - adaptive_log(jnp.zeros_like(t), t, d, k)
     # Just above the root, whether the potential is still Gaussian there or already exponential.
     start = jnp.log(rise + jnp.sqrt(2 * rise) * jnp.sqrt(1 + d + k * t))

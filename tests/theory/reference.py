@@ -72,7 +72,7 @@ def adaptive_regret_bound(u, v, eps, d, k, r):
         return r * eps * mp.exp(adaptive_log_potential(s, v, d, k))
 
     s = crossing(lambda s: wealth(s) * s / (1 + d + k * v + s) - abs(u), mp.mpf(10) ** 10)
-    return eps * min(r * (1 + v), 1) + abs(u) * s - wealth(s)
+    return eps * (r + (1 - r) * min(v, 256) / 8) + abs(u) * s - wealth(s)
 
 
 def play(coins, wealth=1.0):

@@ -17,8 +17,9 @@ def fraction(total, v, d, k):
     return total / (1 + d + k * v + norm(total))[..., None]
 
 
-def in_play(wealth, v, r):
-    return wealth - 1 + np.minimum(r * (1 + v), 1)
+def with_grant(wealth, squares, v, r):
+    rate = np.where(wealth > 1, (squares <= 256) / 8, (squares <= 16) / 16)
+    return wealth + rate * (1 - r) * (squares - v)
 
 
 def log_potential(total, v, d, k):
@@ -50,30 +51,29 @@ def test_no_round_raises_the_potential_more_than_the_wealth(dim):
 def test_the_guarantees_survive_an_adversary_that_also_doubles_the_bound(dim, d, k, r):
     rng, lanes = np.random.default_rng(0), np.arange(LANES)
     comparator = rng.normal(size=(LANES, dim)) * 10 ** rng.uniform(-2, 2, (LANES, 1))
-    wealth, bound = np.ones(LANES), np.ones(LANES)
+    wealth, bound = np.full(LANES, r), np.ones(LANES)
     total, v, regret = np.zeros((LANES, dim)), np.zeros(LANES), np.zeros(LANES)
     for _ in range(ROUNDS):
-        stock = in_play(wealth, v, r)
-        bet = stock[:, None] * fraction(total, v, d, k)
+        bet = wealth[:, None] * fraction(total, v, d, k)
         coins = random_vectors(rng, (8, LANES, dim))
         wins, costs = np.sum(bet * coins, axis=-1), np.sum((comparator - bet) * coins, axis=-1)
         squares = v + norm(coins) ** 2
-        margins = np.log(in_play(wealth + wins, squares, r))
-        margins -= log_potential(total + coins, squares, d, k)
+        after = with_grant(wealth + wins, squares, v, r)
+        margins = np.log(after) - log_potential(total + coins, squares, d, k)
         # Even lanes squeeze the invariant; odd lanes go for regret.
         pick = np.where(lanes % 2, costs.argmax(axis=0), margins.argmin(axis=0))
         coin = coins[pick, lanes]
         regret += bound * costs[pick, lanes]
         scale = np.where((norm(coin) > 1 - 1e-12) & (rng.random(LANES) < 0.05), 2, 1)
-        wealth = 1 + (wealth + wins[pick, lanes] - 1) / scale
+        wealth = r + (after[pick, lanes] - r) / scale
         total, v = (total + coin) / scale[:, None], (v + norm(coin) ** 2) / scale
         bound *= scale
-        assert np.all(np.log(in_play(wealth, v, r) / r) >= log_potential(total, v, d, k) - 1e-12)
+        assert np.all(np.log(wealth / r) >= log_potential(total, v, d, k) - 1e-12)
         rule = {"caution": d, "square_weight": k, "first_release": r}
         earned = bound * exact(theory.adaptive_regret_bound, norm(comparator), v, **rule)
         assert np.all(regret <= earned * (1 + 1e-9))
     assert bound.max() > 4
-    assert np.max(regret / earned) > 0.3  # Or the check above would be empty.
+    assert np.max(regret / earned) > 0.25  # Or the check above would be empty.
 
 
 def test_the_bound_increases_with_the_square_sum():

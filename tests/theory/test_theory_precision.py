@@ -82,7 +82,7 @@ def test_adaptive_regret_bound(dtype, tol, d, k, r):
 @adaptive_rules
 def test_adaptive_experts_bound_inverts_the_potential(dtype, tol, d, k, r):
     def root(kl, t, d):
-        level = kl + mp.log(min(1 + t, 1 / r))
+        level = kl + mp.log(1 + (1 / r - 1) * min(t, 256) / 8)
         return reference.crossing(
             lambda s: reference.adaptive_log_potential(s, t, d, k) - level, 1e10
         )
