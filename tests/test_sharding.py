@@ -120,14 +120,15 @@ def collective_sizes(opt):
     return [np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes]
 
 
-@each(["kt", "averaged"])
-def test_per_coordinate_betting_does_not_communicate(name):
-    assert collective_sizes(OPTIMIZERS[name](20)) == []
-
-
 @pytest.mark.parametrize(
     "opt",
-    [optax_kt.kt(grad_bound=1.0), optax_kt.bet_step_size(optax.adam(1.0)), optax_kt.kt_adam()],
+    [
+        optax_kt.kt(),
+        optax_kt.averaged(optax_kt.kt()),
+        optax_kt.kt(grad_bound=1.0),
+        optax_kt.bet_step_size(optax.adam(1.0)),
+        optax_kt.kt_adam(),
+    ],
 )
 def test_tallies_and_the_step_size_bet_send_one_scalar_for_each_device(opt):
     assert 1 <= max(collective_sizes(opt)) <= 8

@@ -149,31 +149,3 @@ def _wins_past_cap(
     """
     share = 1 / terms.max_wealth
     return dot(stake * share, gradient) < (bettor.wealth * share - 1) * unit
-
-
-# The presets alone use the rest.
-
-
-def fraction(coin_sum: jax.Array, clock: jax.Array) -> jax.Array:
-    """The signed share of its wealth that a KT bettor stakes after `clock` rounds."""
-    return coin_sum * (1 / (1 + clock)).astype(coin_sum.dtype)
-
-
-def adaptive_clock(square_sum: jax.Array, coin_sum_norm: jax.Array) -> jax.Array:
-    """A clock that small coins barely advance. It keeps the fraction below 1."""
-    return CAUTION + SQUARE_WEIGHT * square_sum + coin_sum_norm
-
-
-def raise_bound(bound: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bound after a gradient of norm `size`, and whether it doubled."""
-    unknown = unknown_bound(bound.dtype)
-    doubled = size > bound
-    first = (bound == unknown) & (size > 0)
-    raised = jnp.where(first, size, 2 * bound)
-    raised = jnp.where(raised < unknown / 2, raised, unknown / 2)
-    return jnp.where(first | doubled, raised, bound), doubled
-
-
-def bail_out(wealth: jax.Array) -> jax.Array:
-    """Keeps a bettor that can only bet one way from sinking to 0, where it could never recover."""
-    return jnp.maximum(wealth, 1e-15)

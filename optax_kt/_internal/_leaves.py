@@ -80,7 +80,7 @@ def times(factors: jax.Array, tree: Tree) -> Tree:
 
 
 def combined(a: jax.Array, b: jax.Array, left: Tree, right: Tree) -> Tree:
-    """`a * left + b * right`. Ending in a sum of two arrays, it can be a pass (see `_passes`)."""
+    """`a * left + b * right`."""
     return optax.tree.add(scaled(a, left), scaled(b, right))
 
 

@@ -71,7 +71,10 @@ def guard(
     own = jnp.stack([size.astype(layers.dtype) for size in sizes])
     size = layers.pool(own, jax.ops.segment_max)
     is_noise = state.is_vector_bias & (own < _ROUNDING * size)
-    bound = _bettor.raise_bound(state.bound, _HEADROOM * size)[0]
+    unknown = _bettor.unknown_bound(size.dtype)
+    is_first = (state.bound == unknown) & (size > 0)
+    raised = jnp.minimum(jnp.where(is_first, _HEADROOM * size, 2 * state.bound), unknown / 2)
+    bound = jnp.where(is_first | (_HEADROOM * size > state.bound), raised, state.bound)
     limit = jnp.minimum(state.bound, bound)
 
     fade = jnp.where(size > 0, 1 - 10 / (age.astype(size.dtype) + 60), 1)
@@ -79,7 +82,7 @@ def guard(
     has_room = (size > 0) & (bound > _FALL * _SLACK**2 * jnp.finfo(bound.dtype).tiny)
     fall = jnp.where(has_room & (recent < bound / (_HEADROOM * _FALL)), _FALL, jnp.ones_like(size))
     bound, unit = bound / fall, state.unit / fall
-    known = jnp.where(bound == _bettor.unknown_bound(bound.dtype), 0, bound)
+    known = jnp.where(bound == unknown, 0, bound)
     unit = jnp.clip(jnp.where(unit > 0, unit, known), known / _SLACK, known * _SLACK)
     scale = jnp.where(is_noise, 0, 1 / jnp.where(unit > 0, unit, 1))
     guarded = list(map(_clip, gradients, limit, scale))

@@ -24,8 +24,8 @@ def first_bet(params: Tree) -> ArrayLike:
     return jnp.where(total > 0, jnp.maximum(share * total / entries, 1e-5), _BLIND_BET)
 
 
-def _is_network(state: StepSizeState) -> bool:
-    return sum(leaf.ndim > 1 for leaf in jax.tree.leaves(state.lead)) > 1
+def _matrices(state: StepSizeState) -> int:
+    return sum(leaf.ndim > 1 for leaf in jax.tree.leaves(state.lead))
 
 
 def _excess(log_ratio: jax.Array) -> jax.Array:
@@ -33,21 +33,20 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
     return jnp.tanh(jnp.maximum(log_ratio, 0))
 
 
-def lean_down(state: StepSizeState, travel: jax.Array) -> jax.Array:
-    """Against bets far above the first, unless the distance travelled calls for them."""
-    usual = 10 * jnp.maximum(state.first_bet, _BLIND_BET)
-    # A network's weights wander as far as their steps take them, so that distance says nothing.
-    if not _is_network(state):
-        time = jnp.maximum(state.age, 1).astype(travel.dtype)
-        usual = jnp.maximum(usual, 1.5 * travel / jnp.sqrt(time))
-    return -0.5 * _excess(jnp.log(state.step_size / usual))
+def lean_down(state: StepSizeState) -> jax.Array:
+    """Against bets far above the first."""
+    lean = -0.5 * _excess(jnp.log(state.step_size / (10 * state.first_bet.clip(_BLIND_BET))))
+    if _matrices(state) > 1:
+        return lean
+    # Outside networks, a linear model's start or one near zero says nothing of the way to go.
+    return jnp.where((_matrices(state) == 0) & (state.first_bet > _BLIND_BET), lean, 0)
 
 
-def lean_down_and_together(state: StepSizeState, travel: jax.Array) -> jax.Array:
+def lean_down_and_together(state: StepSizeState) -> jax.Array:
     """Also for a network's laggards: on Adam's direction, noise holds single layers far too low."""
-    if not _is_network(state):
-        return lean_down(state, travel)
+    if _matrices(state) < 2:
+        return lean_down(state)
     growth = jnp.log(state.step_size / state.first_bet)
     weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
     common = jnp.sum(weights * growth) / jnp.maximum(weights.sum(), 1)
-    return lean_down(state, travel) + 0.2 * _excess(common - growth)
+    return lean_down(state) + 0.2 * _excess(common - growth)

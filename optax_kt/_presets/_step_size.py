@@ -48,7 +48,7 @@ class Habits(NamedTuple):
     """What is known about the base. By default, nothing."""
 
     pace: Callable = jnp.ones_like  # A schedule in each layer's own age.
-    lean: Callable = lambda state, travel: 0  # Added to the coins, given the leads' typical sizes.
+    lean: Callable = lambda state: 0  # Added to the coins.
     fall: Callable = lambda base_state: 1  # By how much the base has just lengthened its steps.
 
 
@@ -110,7 +110,7 @@ def _terms(gradient: jax.Array, moved: jax.Array, lead: jax.Array) -> tuple[list
     """What to sum over a leaf, and what to take the maximum of."""
     dot = _reduce.real_product
     uphill = dot(gradient, moved)
-    return [-dot(gradient, lead), dot(lead, lead), uphill, abs(uphill)], [abs(gradient), abs(moved)]
+    return [-dot(gradient, lead), uphill, abs(uphill)], [abs(gradient), abs(moved)]
 
 
 @functools.partial(jax.jit, static_argnames="habits")
@@ -121,7 +121,7 @@ def _play(
     decay, ceiling, fall, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
     layers, limit = Layers(state.layer, state.count, dtype), jnp.minimum(ceiling, reach / 16)
     lead = optax.tree.add(state.lead, seen.moved)
-    gain, travel, uphill, spread, size, moved = layers.reduce(_terms, gradients, seen.moved, lead)
+    gain, uphill, spread, size, moved = layers.reduce(_terms, gradients, seen.moved, lead)
     active = size > 0
     age = jnp.where(active, optax.safe_increment(state.age), state.age)
     time = jnp.maximum(age, 1).astype(dtype)
@@ -146,7 +146,7 @@ def _play(
     own, bound = _as_coin(keep * gain, shrink * state.bound, time)
     total = jnp.sum(keep * gain, where=layers.kernels())
     shared, model_bound = _as_coin(total, shrink.min() * state.model_bound, time.max())
-    lean = habits.lean(state._replace(age=age), _reduce.safe_sqrt(travel / state.entries))
+    lean = habits.lean(state._replace(age=age))
     coin = jnp.clip(own + _POOLING * (shared - own) + lean, -1, 1)
     coin = decay * jnp.where(stuck, 1, jnp.where(active, coin, 0))
 
