@@ -31,9 +31,8 @@ def resume(folder, devices):
 
 def distributed(folder, port, rank):
     """One of two processes that hold a half of each parameter."""
-    # On several cores XLA starts independent collectives in any order, and Gloo mixes them up.
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[int(rank) % len(cores)]])
+    # On several threads XLA starts independent collectives in any order, and Gloo mixes them up.
+    os.environ["PJRT_NPROC"] = "1"
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     import numpy as np

@@ -24,8 +24,10 @@ def first_bet(params: Tree) -> ArrayLike:
     return jnp.where(total > 0, jnp.maximum(share * total / entries, 1e-5), _BLIND_BET)
 
 
-def _matrices(state: StepSizeState) -> int:
-    return sum(leaf.ndim > 1 for leaf in jax.tree.leaves(state.lead))
+def _matrices(state: StepSizeState) -> jax.Array:
+    """How many are being trained. Several make a network."""
+    is_matrix = jnp.array([leaf.ndim > 1 for leaf in jax.tree.leaves(state.lead)])
+    return jnp.sum(is_matrix & (state.age > 0), dtype=jnp.int32)
 
 
 def _excess(log_ratio: jax.Array) -> jax.Array:
@@ -36,17 +38,14 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
 def lean_down(state: StepSizeState) -> jax.Array:
     """Against bets far above the first."""
     lean = -0.5 * _excess(jnp.log(state.step_size / (10 * state.first_bet.clip(_BLIND_BET))))
-    if _matrices(state) > 1:
-        return lean
     # Outside networks, a linear model's start or one near zero says nothing of the way to go.
-    return jnp.where((_matrices(state) == 0) & (state.first_bet > _BLIND_BET), lean, 0)
+    shows_scale = (_matrices(state) == 0) & (state.first_bet > _BLIND_BET)
+    return jnp.where((_matrices(state) > 1) | shows_scale, lean, 0)
 
 
 def lean_down_and_together(state: StepSizeState) -> jax.Array:
     """Also for a network's laggards: on Adam's direction, noise holds single layers far too low."""
-    if _matrices(state) < 2:
-        return lean_down(state)
     growth = jnp.log(state.step_size / state.first_bet)
     weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
     common = jnp.sum(weights * growth) / jnp.maximum(weights.sum(), 1)
-    return lean_down(state) + 0.2 * _excess(common - growth)
+    return lean_down(state) + jnp.where(_matrices(state) > 1, 0.2 * _excess(common - growth), 0)
