@@ -77,7 +77,7 @@ def guard(
     bound = jnp.where(is_first | (_HEADROOM * size > state.bound), raised, state.bound)
     limit = jnp.minimum(state.bound, bound)
 
-    fade = jnp.where(size > 0, 1 - 10 / (age.astype(size.dtype) + 60), 1)
+    fade = jnp.where(size > 0, 1 - 10 / (age.astype(size.dtype) + 300), 1)
     recent = jnp.maximum(jnp.minimum(size, bound / _HEADROOM), fade * state.recent)
     has_room = (size > 0) & (bound > _FALL * _SLACK**2 * jnp.finfo(bound.dtype).tiny)
     fall = jnp.where(has_room & (recent < bound / (_HEADROOM * _FALL)), _FALL, jnp.ones_like(size))

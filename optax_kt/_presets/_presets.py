@@ -12,7 +12,7 @@ from optax_kt._internal import _adapters, _arguments
 from optax_kt._internal._leaves import Tree
 from optax_kt._presets import _prior
 from optax_kt._presets._direction import direction
-from optax_kt._presets._step_size import Habits, bettors
+from optax_kt._presets._step_size import Habits, StepSizeState, bettors
 from optax_kt._presets._tail_average import TailAverageState, tail_averaged
 from optax_kt._presets._watch import WatchState, watched
 from optax_kt._presets._weight_decay import decay_weights, with_decay_rates
@@ -135,9 +135,13 @@ def _warm_up(age: jax.Array) -> jax.Array:
     return jnp.minimum(age / _WARM_UP, 1)
 
 
-def open_ended(age: jax.Array) -> jax.Array:
+def _slowing(age: jax.Array) -> jax.Array:
     """With no end to decay to, steps shrink slowly unless the bet rises to make up for it."""
-    return _warm_up(age) * jax.lax.rsqrt(1 + age / 100)
+    return jax.lax.rsqrt(1 + age / 100)
+
+
+def open_ended(age: jax.Array) -> jax.Array:
+    return _warm_up(age) * _slowing(age)
 
 
 def _fall(base_state: tuple) -> jax.Array:
@@ -165,7 +169,12 @@ def _build(
     base = optax.chain(direction(factored=factored), decay_weights())
     lean = _prior.lean_down if factored else _prior.lean_down_and_together
     if total_steps is None:
-        habits = Habits(open_ended, lean, _fall)
+
+        def lean_on_slowed_bets(state: StepSizeState) -> jax.Array:
+            slowing = _slowing(state.age.astype(state.step_size.dtype))
+            return lean(state._replace(step_size=slowing * state.step_size))
+
+        habits = Habits(open_ended, lean_on_slowed_bets, _fall)
         opt = watched(tail_averaged(bettors(base, _prior.first_bet, None, ceiling, habits)))
     else:
         opt = watched(

@@ -37,10 +37,11 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
 
 def lean_down(state: StepSizeState) -> jax.Array:
     """Against bets far above the first."""
-    lean = -0.5 * _excess(jnp.log(state.step_size / (10 * state.first_bet.clip(_BLIND_BET))))
+    is_network = _matrices(state) > 1
+    usual = jnp.maximum(10 * state.first_bet, jnp.where(is_network, 0.01, 0.1))
     # Outside networks, a linear model's start or one near zero says nothing of the way to go.
     shows_scale = (_matrices(state) == 0) & (state.first_bet > _BLIND_BET)
-    return jnp.where((_matrices(state) > 1) | shows_scale, lean, 0)
+    return jnp.where(is_network | shows_scale, -0.5 * _excess(jnp.log(state.step_size / usual)), 0)
 
 
 def lean_down_and_together(state: StepSizeState) -> jax.Array:

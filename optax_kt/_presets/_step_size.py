@@ -142,7 +142,7 @@ def _play(
     keep = setback * jnp.where(stuck, 0.5, jnp.where(active, 1 - _ANCHOR / time, 1))
 
     # The coin: would more of the lead have lowered the loss?
-    shrink = jnp.where(fall > 1, setback / fall, 1)
+    shrink = jnp.where(fall > 1, setback, 1)
     own, bound = _as_coin(keep * gain, shrink * state.bound, time)
     total = jnp.sum(keep * gain, where=layers.kernels())
     shared, model_bound = _as_coin(total, shrink.min() * state.model_bound, time.max())
