@@ -65,12 +65,13 @@ def tail_averaged(
         typical = jnp.where(is_heard, typical, state.typical_slope)
         share = jnp.clip(state.share * jnp.exp(2.5 * vote / jnp.sqrt(time)), 1 / time, 1)
 
-        def advance(gap: jax.Array, gradient: jax.Array, moved: jax.Array) -> jax.Array:
+        def advance(gap: jax.Array, gradient: jax.Array, moved: jax.Array, held: Any) -> jax.Array:
             keep = jnp.where(skipped, 1, 1 - _POWER / (_POWER + share * time)).astype(gap.dtype)
-            # An entry that is frozen or idle is its own average.
-            return jnp.where((gradient == 0) & (moved == 0) & ~skipped, 0, keep * (gap + moved))
+            # An idle entry is its own average. One that touches a clamp now and then is not.
+            is_idle = (gradient == 0) & (moved == 0) & ~held & ~skipped
+            return jnp.where(is_idle, 0, keep * (gap + moved))
 
-        gap = jax.tree.map(advance, state.gap, gradients, moved)
+        gap = jax.tree.map(advance, state.gap, gradients, moved, sighting.held)
         # The way back is the very vector of the way there, so the two cancel under any scaling.
         there, back = (0.5 * now.astype(time.dtype) for now in (leaves, returns))
         moves = optax.tree.add(moves, _leaves.combined(-there, back, gap, state.gap))

@@ -50,12 +50,14 @@ class Sighting(NamedTuple):
 
     Attributes:
         moved: How far the parameters have really moved since the last gradient that was used.
+        held: The entries whose gradient is hidden, because something behind has stopped them.
         skipped: This gradient was dropped. The update will be too, and `moved` is 0.
         retreated: The last step led where the loss is undefined, and taking it back has helped.
         reach: How far the parameters' dtype lets them go.
     """
 
     moved: Tree
+    held: Tree
     skipped: jax.Array
     retreated: jax.Array
     reach: float
@@ -89,7 +91,7 @@ def watched(opt: optax.GradientTransformationExtraArgs) -> optax.GradientTransfo
         _reduce.check_anchor(state.size, gradients)
         reach = _leaves.reach(_leaves.narrowest_dtype(gradients if params is None else params))
         view, outer = _look(gradients, state._replace(inner_state=None), params)
-        sighting = Sighting(view.moved, view.skipped, view.retreated, reach)
+        sighting = Sighting(view.moved, view.held, view.skipped, view.retreated, reach)
         moves, inner_state = opt.update(
             view.gradients, state.inner_state, view.params, sighting=sighting, **extra_args
         )
