@@ -27,7 +27,7 @@ OPTIMIZERS = {
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--auto", action="store_true", help="also time auto(T), which is slow")
-    parser.add_argument("--turns", type=int, default=9, help="turns for each optimizer and loop")
+    parser.add_argument("--turns", type=int, default=5, help="turns for each optimizer and loop")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results")
     options = parser.parse_args()
 
