@@ -9,8 +9,6 @@ os.environ.setdefault(
     "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
     "--xla_cpu_parallel_codegen_split_count=1",
 )
-# With one thread for each virtual device, independent collectives can block them all.
-os.environ.setdefault("PJRT_NPROC", "32")
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
