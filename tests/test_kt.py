@@ -106,7 +106,8 @@ def test_each_leaf_follows_the_path_it_would_take_alone():
 def test_starts_cautiously():
     opt = optax_kt.kt()
     updates, _ = opt.update(jnp.array([1e-9, -1e9]), opt.init(jnp.zeros(2)))
-    np.testing.assert_allclose(updates, [-0.02, 0.02], rtol=2e-2)
+    first_bet = (1 / 16 + 15 / 256) / 6  # The first release and one grant, over 1 plus the clock.
+    np.testing.assert_allclose(updates, [-first_bet, first_bet], rtol=1e-3)
 
 
 def test_vmap_over_initial_wealth_converges_and_equals_a_loop():
