@@ -4,6 +4,7 @@ from optax_kt import theory
 from optax_kt._betting._kt import KTState, kt
 from optax_kt._inspection import diagnostics, eval_params
 from optax_kt._presets._bet_step_size import bet_step_size
+from optax_kt._presets._layout import describe
 from optax_kt._presets._presets import auto, kronecker_direction, kt_adam
 from optax_kt._upgrade._upgrade import upgrade
 from optax_kt._wrappers._averaged import averaged
@@ -17,6 +18,7 @@ __all__ = [
     "averaged",
     "bet_step_size",
     "constrained",
+    "describe",
     "diagnostics",
     "eval_params",
     "experts",

@@ -1,5 +1,7 @@
 """Dtypes of state, and arithmetic on trees that keeps them."""
 
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -73,10 +75,34 @@ def scaled(factor: jax.Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: factor.astype(leaf.dtype) * leaf, tree)
 
 
+def as_vector(scalars: Iterable[jax.Array], dtype: DTypeLike) -> jax.Array:
+    """The scalars in one array. XLA would otherwise repeat its sum in each kernel that needs it."""
+    return jax.lax.optimization_barrier(jnp.stack([scalar.astype(dtype) for scalar in scalars]))
+
+
+def entries(vector: jax.Array) -> list[jax.Array]:
+    """The entries, at indices that XLA cannot fold.
+
+    It then compiles one kernel for all leaves of a shape, and not one for each constant index.
+    """
+    return [jax.lax.dynamic_index_in_dim(vector, i, keepdims=False, allow_negative_indices=False) for i in _indices(len(vector))]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _indices(count: int) -> list[jax.Array]:
+    index, one = jax.lax.optimization_barrier((jnp.int32(-1), jnp.int32(1)))
+    return [index := jax.lax.div(index + 1, one) for _ in range(count)]
+
+
+def each(function: Callable, trees: tuple, *vectors: jax.Array) -> Tree:
+    """`function` of each leaf of the trees, and of that leaf's entry in each vector."""
+    results = map(function, *map(jax.tree.leaves, trees), *map(entries, vectors))
+    return jax.tree.unflatten(jax.tree.structure(trees[0]), results)
+
+
 def times(factors: jax.Array, tree: Tree) -> Tree:
     """Each leaf times its own entry of `factors`."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, map(scaled, jnp.unstack(factors), leaves))
+    return each(lambda leaf, factor: scaled(factor, leaf), (tree,), factors)
 
 
 def combined(a: jax.Array, b: jax.Array, left: Tree, right: Tree) -> Tree:

@@ -8,7 +8,7 @@ import optax
 
 from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _eigenbasis, _guard, _kronecker, _layers
+from optax_kt._presets import _eigenbasis, _guard, _kronecker, _layers, _layout
 
 _MOMENTUM = 0.85
 _LOOKAHEAD = 0.2  # The newest gradient's extra weight in a step, as in Nesterov's momentum.
@@ -23,8 +23,8 @@ class DirectionState(NamedTuple):
 
     Attributes:
         first_moment: The average of the guarded gradient. It is exactly 0 where an entry is idle.
-        mean_square: The average of its square, in the factors' bases but stored like the params.
-        factors: For each shape of block, the row and column factors of all such blocks; or `None`.
+        mean_square: The average of its square; `None` if there are factors.
+        factors: For each batch of matrices, their row and column factors; or `None`.
         guard: The state of the guard.
         age: For each leaf, the number of steps in which its layer had a gradient.
         layer: For each leaf, the position of its layer's kernel.
@@ -42,14 +42,18 @@ class DirectionState(NamedTuple):
     size: jax.Array
 
 
-def direction(*, factored: bool) -> optax.GradientTransformation:
-    """Descent steps at unit rate: Adam's or, if `factored`, Adam's in each layer's eigenbases."""
+def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformationExtraArgs:
+    """Descent steps at unit rate: Adam's in each layer's eigenbases or, for `None`, Adam's own.
+
+    `update` takes finite gradients, and `sizes`, the largest entry of each leaf.
+    """
+    factored = overrides is not None
 
     def init(params: Tree) -> DirectionState:
         return DirectionState(
             first_moment=_leaves.working_zeros(params),
-            mean_square=_leaves.real_zeros(params),
-            factors=_kronecker.init(params) if factored else None,
+            mean_square=None if factored else _leaves.real_zeros(params),
+            factors=None if overrides is None else _kronecker.init(params, overrides),
             guard=_guard.init(params),
             age=_leaves.per_leaf(params, 0).astype(jnp.int32),
             layer=_layers.positions(params),
@@ -58,7 +62,7 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
         )
 
     def update(
-        gradients: Tree, state: DirectionState, params: Tree = None
+        gradients: Tree, state: DirectionState, params: Tree = None, *, sizes: jax.Array, **_: Any
     ) -> tuple[Tree, DirectionState]:
         leaves, structure = jax.tree.flatten(optax.tree.cast_like(gradients, state.first_moment))
         if not leaves:
@@ -71,7 +75,7 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
         if factored:
             _reduce.refuse_split(state.size, gradients, "`auto`")
         layers = _layers.Layers(state.layer, state.size, state.guard.bound.dtype)
-        leaves, active, guard = _guard.guard(leaves, state.guard, layers, state.age)
+        leaves, active, guard = _guard.guard(leaves, state.guard, layers, state.age, sizes)
         negligible = _NEGLIGIBLE * jax.lax.stop_gradient(guard.bound_in_units())
 
         # Each layer keeps its own time, so one that starts late or pauses takes no giant step.
@@ -81,31 +85,31 @@ def direction(*, factored: bool) -> optax.GradientTransformation:
         # A short, fixed window would forget rare large gradients, and so move the optimum.
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
 
-        momenta, squares = jax.tree.leaves(state.first_moment), jax.tree.leaves(state.mean_square)
-        momenta = list(map(_advance, leaves, momenta, first_weight, negligible))
+        momenta = jax.tree.leaves(state.first_moment)
+        momenta = list(map(_advance, leaves, momenta, *map(_leaves.entries, (first_weight, negligible))))
         ahead = [
             (1 - _LOOKAHEAD) * m + _LOOKAHEAD * g for m, g in zip(momenta, leaves, strict=True)
         ]
-        if factored:
-            groups = _layers.find_blocks(gradients)
-            steps, squares, factors = _kronecker.whiten(
-                groups, leaves, ahead, squares, state.factors, (weight, time), state.count
-            )
+        if overrides is not None:
+            batches, mean_square = _layout.batches(gradients, overrides), None
+            clocks = map(_leaves.entries, (weight, time))
+            given = _kronecker.Leaves(leaves, ahead, *clocks)
+            steps, factors = _kronecker.whiten(batches, given, state.factors, state.count)
         else:
-            squares = list(map(_eigenbasis.blend_square, squares, leaves, weight))
+            news = map(_reduce.real_product, leaves, leaves)
+            squares = list(map(_eigenbasis.blend, jax.tree.leaves(state.mean_square), news, _leaves.entries(weight)))
             steps, factors = list(map(_eigenbasis.adam_step, ahead, squares)), None
+            mean_square = jax.tree.unflatten(structure, squares)
         # The bases mix entries, but a frozen or unused weight must stay where it is.
         steps = [jnp.where(mean == 0, 0, step) for mean, step in zip(ahead, steps, strict=True)]
 
-        steps, momentum, mean_square = (
-            jax.tree.unflatten(structure, part) for part in (steps, momenta, squares)
-        )
+        steps, momentum = (jax.tree.unflatten(structure, part) for part in (steps, momenta))
         count = optax.safe_increment(state.count)
         return steps, DirectionState(
             momentum, mean_square, factors, guard, age, state.layer, count, state.size
         )
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 @jax.jit

@@ -57,18 +57,31 @@ def init(params: Tree) -> GuardState:
     return GuardState(bound, unit, recent, fall, is_vector_bias, _tally.empty())
 
 
+def made_finite(
+    gradients: Tree, state: GuardState, anchor: jax.Array
+) -> tuple[Tree, jax.Array, GuardState]:
+    """The gradients without their non-finite entries, each leaf's largest, and the new tally."""
+    surveys = [_reduce.survey(leaf, anchor) for leaf in jax.tree.leaves(gradients)]
+    if not surveys:
+        return gradients, state.bound, state
+    skipped, sizes = map(_leaves.as_vector, zip(*surveys, strict=True), (jnp.int32, state.bound.dtype))
+    seen = _tally.empty()._replace(skipped=skipped.sum(dtype=jnp.int32))
+    tally = _tally.add(state.tally, [seen])
+    return jax.tree.map(_reduce.finite_part, gradients), sizes, state._replace(tally=tally)
+
+
 def guard(
-    gradients: list[jax.Array], state: GuardState, layers: Layers, age: jax.Array
+    gradients: list[jax.Array], state: GuardState, layers: Layers, age: jax.Array, own: jax.Array
 ) -> tuple[list[jax.Array], jax.Array, GuardState]:
     """The guarded gradients, which layers had one, and the new state.
 
-    It drops non-finite entries, clips each layer to a learned bound, and removes the layer's scale.
+    The gradients are finite, and `own` has each leaf's largest entry. This clips each layer to a
+    learned bound, and removes the layer's scale.
+
     The bound doubles when a gradient exceeds it, as in `kt()`. So one spike costs a factor of two,
     while noise that recurs is soon not clipped at all. If the gradients stay far below it, the
     bound and the unit fall together, so that old gradients count for less downstream.
     """
-    skipped, sizes = zip(*(_reduce.survey(leaf, layers.anchor) for leaf in gradients), strict=True)
-    own = jnp.stack([size.astype(layers.dtype) for size in sizes])
     size = layers.pool(own, jax.ops.segment_max)
     is_noise = state.is_vector_bias & (own < _ROUNDING * size)
     unknown = _bettor.unknown_bound(size.dtype)
@@ -85,18 +98,15 @@ def guard(
     known = jnp.where(bound == unknown, 0, bound)
     unit = jnp.clip(jnp.where(unit > 0, unit, known), known / _SLACK, known * _SLACK)
     scale = jnp.where(is_noise, 0, 1 / jnp.where(unit > 0, unit, 1))
-    guarded = list(map(_clip, gradients, limit, scale))
-    seen = _tally.Tally(
-        jnp.stack(skipped).sum(dtype=jnp.int32), jnp.any(size > limit), jnp.array(False)
-    )
-    tally = _tally.add(state.tally, [seen])
+    guarded = list(map(_clip, gradients, _leaves.entries(limit), _leaves.entries(scale)))
+    tally = state.tally._replace(clipped=state.tally.clipped | jnp.any(size > limit))
     return guarded, size > 0, GuardState(bound, unit, recent, fall, state.is_vector_bias, tally)
 
 
 @jax.jit
 def _clip(gradient: jax.Array, limit: jax.Array, scale: jax.Array) -> jax.Array:
     real = jnp.finfo(gradient.dtype).dtype
-    gradient, limit = _reduce.finite_part(gradient), limit.astype(real)
+    limit = limit.astype(real)
 
     def clip(part: jax.Array) -> jax.Array:
         return jnp.clip(part, -limit, limit) * scale.astype(real)

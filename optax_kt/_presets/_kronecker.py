@@ -1,45 +1,66 @@
-"""Whitens every layer of a tree in its eigenbases, all layers of one shape at once."""
+"""Whitens every layer of a tree in its eigenbases, one batch of matrices after another."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
+import numpy as np
 
-from optax_kt._internal import _leaves
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _eigenbasis, _layers
+from optax_kt._presets import _eigenbasis, _layout, _placement
 from optax_kt._presets._eigenbasis import Factor, Factors
+from optax_kt._presets._layout import Cut, Matrix
 
-# A side gets a factor up to the first length (512 and a bias), or the second if it is the shorter.
-_ALWAYS_FACTORED = 513
-_LONGEST_FACTORED = 2049
 _FIRST_REFRESH = 4
 _LONGEST_INTERVAL = 64
+_LARGE = 2**16
 
 
-def identities(blocks: list[_layers.Block], leaves: list) -> Factors:
-    """The first row and column factors of blocks of one shape."""
-    dtype, shape = _leaves.working_dtype(leaves[blocks[0].kernel]), blocks[0].shape
+def init(params: Tree, overrides: _layout.Overrides) -> Any:
+    """For each batch, the row and column factors of its matrices."""
+    mesh = _placement.mesh_of(params)
 
-    def factor(length: int) -> Factor | None:
-        limit = _LONGEST_FACTORED if length <= min(shape) + 1 else _ALWAYS_FACTORED
-        if not 1 < length <= limit:
-            return None
-        basis = jnp.tile(jnp.eye(length, dtype=dtype), (len(blocks), 1, 1))
-        return Factor(basis, jnp.zeros_like(basis))
+    def factor(batch: list[Matrix], cut: Cut) -> Factor:
+        count, dtype = len(batch) * batch[0].sizes()[0], batch[0].kernel.dtype
+        energy = jnp.zeros((count, math.prod(cut)), jnp.finfo(dtype).dtype)
+        if cut.length == 1:
+            return Factor(energy, None, None)
+        basis = jnp.tile(jnp.eye(cut.length, dtype=dtype), (count, cut.blocks, 1, 1))
+        return Factor(energy, basis, jnp.zeros_like(basis))
 
-    return factor(shape[0]), factor(shape[1])
-
-
-def init(params: Tree) -> Any:
-    """For each shape of block, the row and column factors of all such blocks."""
-    leaves, found = jax.tree.leaves(params), _layers.find_blocks(params)
-    groups = {name: identities(blocks, leaves) for name, blocks in found.items()}
+    factors = {
+        name: _placement.stored(tuple(factor(batch, cut) for cut in batch[0].cuts), mesh)
+        for name, batch in _layout.batches(params, overrides).items()
+    }
     # `optax.tree.map_params` calls `init` on a tree without leaves, and needs a leaf in this place.
-    return groups or jnp.zeros(())
+    return factors or jnp.zeros(())
+
+
+def stack(batch: list[Matrix], leaves: Mapping[int, jax.Array]) -> jax.Array:
+    """The batch's matrices along a first axis, padded to whole blocks."""
+    count, _, outputs = sizes = batch[0].sizes()
+    kernels = [leaves[m.kernel.position].transpose(sum(m.axes, ())).reshape(sizes) for m in batch]
+    matrices = jnp.concatenate(kernels)
+    if batch[0].bias is not None:
+        biases = [leaves[m.bias.position].reshape(count, 1, outputs) for m in batch if m.bias]
+        matrices = jnp.concatenate([matrices, jnp.concatenate(biases)], axis=1)
+    gaps = np.subtract([math.prod(cut) for cut in batch[0].cuts], matrices.shape[1:])
+    return jnp.pad(matrices, [(0, 0), *((0, gap) for gap in gaps)])
+
+
+def unstack(batch: list[Matrix], matrices: jax.Array) -> dict[int, jax.Array]:
+    """The inverse of `stack`, by leaf position."""
+    leaves, (_, inputs, outputs) = {}, batch[0].sizes()
+    for (kernel, bias, axes, _), part in zip(batch, jnp.split(matrices, len(batch)), strict=True):
+        order = sum(axes, ())
+        weights = part[:, :inputs, :outputs].reshape(kernel.lengths(order))
+        leaves[kernel.position] = weights.transpose(np.argsort(order))
+        if bias is not None:
+            leaves[bias.position] = part[:, inputs, :outputs].reshape(bias.shape)
+    return leaves
 
 
 def _is_refresh(count: jax.Array) -> jax.Array:
@@ -62,70 +83,80 @@ def _when(condition: jax.Array, change: Callable[[Tree], Tree], tree: Tree) -> T
     """`change(tree)` or `tree`. Under `vmap`, one `cond` alone would always compute the change."""
 
     def in_each_lane(tree: Tree) -> Tree:
-        return jax.lax.cond(condition, change, lambda same: same, tree)
+        return jax.tree.map(functools.partial(jnp.where, condition), change(tree), tree)
 
     return jax.lax.cond(_in_any_lane(condition), in_each_lane, lambda same: same, tree)
 
 
-def _whiten(
-    groups: dict,
-    gradients: list,
-    momenta: list,
-    squares: list,
-    factors: dict,
-    clocks: tuple[jax.Array, ...],
-    count: jax.Array,
-) -> tuple[list, list, dict]:
-    stacked = _when(
-        _is_refresh(count),
-        lambda stacked: {name: _eigenbasis.refresh(*group) for name, group in stacked.items()},
-        {name: (_layers.stack(blocks, squares), factors[name]) for name, blocks in groups.items()},
-    )
-    results: tuple[dict, dict] = {}, {}
-    advanced = {}
-    for name, blocks in groups.items():
-        *matrices, sides = _eigenbasis.step(
-            _layers.stack(blocks, gradients),
-            _layers.stack(blocks, momenta),
-            *stacked[name],
-            *(clock[jnp.array([block.kernel for block in blocks]), None, None] for clock in clocks),
-        )
-        # A sharding that drifted would make a resumed run round differently.
-        advanced[name] = jax.tree.map(lambda *pair: shard_alike(*pair)[0], sides, factors[name])
-        for result, matrix in zip(results, matrices, strict=True):
-            result.update(_layers.unstack(blocks, matrix, gradients))
+def _refreshed(factors: Factors) -> Factors:
+    return _placement.stored(tuple(map(_eigenbasis.refresh, factors)), _placement.mesh_of(factors))
 
-    # The stacks have no useful sharding to pass on.
-    steps, squares = (
-        [shard_alike(result[i], like)[0] for i, like in enumerate(squares)] for result in results
-    )
-    return steps, squares, advanced
+
+def _zero_after(earlier: Tree) -> jax.Array | None:
+    """A zero that depends on what is large in `earlier`, so that whatever it is added to waits.
+
+    XLA would otherwise work on all matrices at once, and hold several copies of the whole model.
+    """
+    corners = [x[(0,) * x.ndim] for x in jax.tree.leaves(earlier) if x.size >= _LARGE]
+    return jnp.fmin(jnp.abs(jax.lax.stop_gradient(sum(corners))), 0) if corners else None
+
+
+def _wait(array: jax.Array, zero: jax.Array | None) -> jax.Array:
+    return array if zero is None else array + zero.astype(array.dtype)
+
+
+@jax.jit  # Batches of one shape are traced once.
+def _learn(gradient: jax.Array, factors: Factors, weight: jax.Array, count: jax.Array) -> Factors:
+    mesh = _placement.mesh_of(gradient)
+    factors = _placement.stored(factors, mesh)
+    if any(factor.basis is not None for factor in factors):
+        factors = _when(_is_refresh(count), _refreshed, factors)
+    return _placement.stored(_eigenbasis.learn(gradient, factors, weight), mesh)
+
+
+_step = jax.jit(_eigenbasis.step)
+
+
+class Leaves(NamedTuple):
+    """Lists with an array for each leaf."""
+
+    gradients: list[jax.Array]
+    momenta: list[jax.Array]
+    weights: list[jax.Array]  # Of the newest gradient in the averages.
+    ages: list[jax.Array]
+
+
+def _whiten(
+    batches: dict[str, list[Matrix]], leaves: Leaves, factors: dict, count: jax.Array
+) -> tuple[list, dict]:
+    def gather(batch: list[Matrix], arrays: list, zero: jax.Array | None) -> jax.Array:
+        places = (leaf.position for m in batch for leaf in (m.kernel, m.bias) if leaf)
+        return stack(batch, {i: _wait(arrays[i], zero) for i in places})
+
+    def for_each_matrix(batch: list[Matrix], scalars: list) -> jax.Array:
+        own = jnp.stack([scalars[matrix.kernel.position] for matrix in batch])
+        return jnp.repeat(own, batch[0].sizes()[0])
+
+    steps, advanced, turn = {}, {}, None
+    for name, batch in batches.items():
+        weight, age = (for_each_matrix(batch, clock) for clock in (leaves.weights, leaves.ages))
+        gradient = gather(batch, leaves.gradients, turn)
+        advanced[name] = sides = _learn(gradient, factors[name], weight, _wait(count, turn))
+        learned = _zero_after([side.covariance for side in sides])
+        step = _step(gather(batch, leaves.momenta, turn if learned is None else learned), sides, age)
+        steps |= unstack(batch, step)
+        turn = _zero_after(step) if step.size >= _LARGE else turn
+    return [steps[position] for position in range(len(steps))], advanced
 
 
 def whiten(
-    groups: dict[str, list[_layers.Block]],
-    gradients: list,
-    momenta: list,
-    squares: list,
-    factors: dict,
-    clocks: tuple[jax.Array, ...],
-    count: jax.Array,
-) -> tuple[list, list, dict]:
-    """The descent steps, mean squares and factors that follow, from lists of leaves.
-
-    `clocks` has the newest gradient's weight and the age, each with an entry for each leaf.
-    """
-    if groups.keys() != factors.keys():
+    batches: dict[str, list[Matrix]], leaves: Leaves, factors: dict, count: jax.Array
+) -> tuple[list, dict]:
+    """The descent steps, and the factors that follow."""
+    if batches.keys() != factors.keys():
         raise ValueError(
-            "The factors of `auto` were made for `params` of other shapes. If `shard_map` has "
-            "split them, call `update` outside it."
+            "The factors of `auto` were made for `params` of other shapes, or for other "
+            "`dimension_numbers`. If `shard_map` has split them, call `update` outside it."
         )
-    function, kept = functools.partial(_whiten, groups), (momenta, squares, factors)
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(kept))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(gradients, *kept, clocks, count)
-    # The products contract over sharded axes, so the compiler has to place them.
-    specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, kept)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=specs)(gradients, *kept, clocks, count)
+    function = functools.partial(_whiten, batches)
+    return _placement.by_the_compiler(function, (leaves.momenta, factors))(leaves, factors, count)

@@ -1,7 +1,7 @@
 """Optimizers that need no settings: a direction, and a bet on each layer's step size."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from optax_kt._internal import _adapters, _arguments
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _prior
+from optax_kt._presets import _guard, _layout, _prior
 from optax_kt._presets._direction import direction
 from optax_kt._presets._step_size import Habits, StepSizeState, bettors
 from optax_kt._presets._tail_average import TailAverageState, tail_averaged
@@ -27,6 +27,10 @@ class PresetState(NamedTuple):
     total_steps: jax.Array | None
     watch: WatchState
 
+    def steps(self) -> jax.Array:
+        inner = self.watch.inner_state
+        return (inner.inner_state if isinstance(inner, TailAverageState) else inner).count
+
     def offset_to_average(self, params_like: Callable[[Tree], Tree]) -> Tree:
         watch, tail = self.watch, self.watch.inner_state
         if not isinstance(tail, TailAverageState):
@@ -40,25 +44,31 @@ class PresetState(NamedTuple):
 
 
 def auto(
-    *,
+    *no_learning_rate: Never,
     total_steps: ArrayLike | None = None,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: ArrayLike | optax.Schedule = 0.0,
     mask: Any = None,
     max_step_size: ArrayLike | None = None,
+    dimension_numbers: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Trains a model with nothing to tune: bets on each layer's rate for `kronecker_direction`.
 
     Guarantee: none. docs/benchmarks.md measures it.
 
     Args:
+        *no_learning_rate: Nothing. A rate given by habit is an error.
         total_steps: The length of the run. The steps then decay linearly over its last 70%;
             after it, all updates are zero. With `None`, the run may have any length, and
             `eval_params` averages the recent parameters as far as that lowers the loss.
         weight_decay: Decoupled, as in `optax.adamw`: each step takes this much of a weight, times
-            the current step size. Unless it is 0, `update` needs `params`.
+            the current step size. It may be a schedule. Unless it is 0, `update` needs `params`.
         mask: Which leaves decay: booleans in a tree like the parameters or a prefix of it, or a
             function from the parameters to such a tree. By default all do.
         max_step_size: No layer's step size exceeds this. It is in the units of Adam's rate.
+        dimension_numbers: Overrides which axes of a leaf are its inputs and its outputs; the others
+            are a stack. It is an `optax.contrib.MuonDimensionNumbers` or `None` for each leaf, in
+            a tree like the parameters or a prefix of it, or a function that returns such a tree.
+            `describe` shows the result.
 
     Returns:
         A transformation. Evaluate and ship `eval_params(state, params)`.
@@ -73,20 +83,21 @@ def auto(
         >>> print(optax_kt.eval_params(state, x).round(1))
         [  3. -40.]
     """
-    return _preset(True, total_steps, weight_decay, mask, max_step_size)
+    _refuse_rate("auto", no_learning_rate)
+    return _preset(_layout.as_overrides(dimension_numbers), total_steps, weight_decay, mask, max_step_size)
 
 
 def kt_adam(
-    *,
+    *no_learning_rate: Never,
     total_steps: ArrayLike | None = None,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: ArrayLike | optax.Schedule = 0.0,
     mask: Any = None,
     max_step_size: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The light sibling of `auto`: the same bets, on Adam's direction, `-m / sqrt(v)`.
 
-    The arguments are those of `auto`. The state takes 17 bytes for each float32 parameter with
-    `total_steps`, and 21 without. Guarantee: none.
+    The arguments are those of `auto`, without `dimension_numbers`. The state takes 17 bytes for each
+    float32 parameter with `total_steps`, and 21 without. Guarantee: none.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_kt
@@ -98,16 +109,20 @@ def kt_adam(
         >>> print(optax_kt.eval_params(state, x).round(1))
         [  3. -40.]
     """
-    return _preset(False, total_steps, weight_decay, mask, max_step_size)
+    _refuse_rate("kt_adam", no_learning_rate)
+    return _preset(None, total_steps, weight_decay, mask, max_step_size)
 
 
-def kronecker_direction() -> optax.GradientTransformationExtraArgs:
+def kronecker_direction(*, dimension_numbers: Any = None) -> optax.GradientTransformationExtraArgs:
     """The descent steps that `auto` bets on, at unit rate, for use with a rate of your own.
 
     Each leaf is viewed as a matrix, with its bias as one more row. Adam runs in the eigenbases of
     that matrix's row and column gradient covariances, and directions of little energy get a
-    further boost. A side stays diagonal if it is longer than 512, or than 2,048 if it is the
-    shorter one. Gradients are guarded against spikes and non-finite entries. Guarantee: none.
+    further boost. Long sides are cut into blocks. Gradients are guarded against spikes and
+    non-finite entries. Guarantee: none.
+
+    Args:
+        dimension_numbers: As for `auto`.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_kt
@@ -119,14 +134,24 @@ def kronecker_direction() -> optax.GradientTransformationExtraArgs:
     References:
         Adam in these bases is SOAP (Vyas et al., 2024).
     """
-    return _adapters.compiled(_build_direction)
+    return _adapters.compiled(_build_direction, _layout.as_overrides(dimension_numbers))
 
 
-def _build_direction() -> optax.GradientTransformationExtraArgs:
-    opt = direction(factored=True)
+def _refuse_rate(name: str, positional: tuple) -> None:
+    if positional:
+        raise TypeError(
+            f"`{name}` finds its own learning rate, but got {positional[0]!r}. Call `{name}()`, or "
+            f"`{name}(total_steps=...)` if the run's length is known. `max_step_size` caps the rate."
+        )
+
+
+def _build_direction(overrides: _layout.Overrides) -> optax.GradientTransformationExtraArgs:
+    opt = direction(overrides)
 
     def update(gradients: Tree, state: Any, params: Tree) -> tuple[Tree, Any]:
-        return opt.update(gradients, state)
+        gradients = optax.tree.cast_like(gradients, state.first_moment)
+        gradients, sizes, guard = _guard.made_finite(gradients, state.guard, state.size)
+        return opt.update(gradients, state._replace(guard=guard), sizes=sizes)
 
     return _adapters.on_trainable_leaves(opt.init, update, lambda state: state.first_moment)
 
@@ -149,7 +174,7 @@ def _fall(base_state: tuple) -> jax.Array:
 
 
 def _build(
-    factored: bool,
+    overrides: _layout.Overrides | None,
     *,
     total_steps: ArrayLike | None,
     weight_decay: ArrayLike,
@@ -166,19 +191,19 @@ def _build(
     ceiling = 0.1 / jnp.maximum(as_float(weight_decay), 1e-30)
     if max_step_size is not None:
         ceiling = jnp.minimum(ceiling, as_float(max_step_size))
-    base = optax.chain(direction(factored=factored), decay_weights())
-    lean = _prior.lean_down if factored else _prior.lean_down_and_together
+    base = optax.chain(direction(overrides), decay_weights())
+    lean = _prior.lean_down_and_together if overrides is None else _prior.lean_down
     if total_steps is None:
 
         def lean_on_slowed_bets(state: StepSizeState) -> jax.Array:
             slowing = _slowing(state.age.astype(state.step_size.dtype))
             return lean(state._replace(step_size=slowing * state.step_size))
 
-        habits = Habits(open_ended, lean_on_slowed_bets, _fall)
+        habits = Habits(open_ended, lean_on_slowed_bets, _fall, takes_sizes=True)
         opt = watched(tail_averaged(bettors(base, _prior.first_bet, None, ceiling, habits)))
     else:
         opt = watched(
-            bettors(base, _prior.first_bet, decay, ceiling, Habits(_warm_up, lean, _fall))
+            bettors(base, _prior.first_bet, decay, ceiling, Habits(_warm_up, lean, _fall, takes_sizes=True))
         )
 
     def wrap(watch: WatchState) -> PresetState:
@@ -199,9 +224,9 @@ def _build(
 
 
 def _preset(
-    factored: bool,
+    overrides: _layout.Overrides | None,
     total_steps: ArrayLike | None,
-    weight_decay: ArrayLike,
+    weight_decay: ArrayLike | optax.Schedule,
     mask: Any,
     max_step_size: ArrayLike | None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -215,12 +240,15 @@ def _preset(
         )
     if max_step_size is not None:
         _arguments.check_positive("max_step_size", max_step_size, "Leave it out for no limit.")
-    opt = _adapters.compiled(
-        _build,
-        factored,
-        uses=("decay_rates",),
-        total_steps=total_steps,
-        weight_decay=weight_decay,
-        max_step_size=max_step_size,
-    )
-    return with_decay_rates(opt, weight_decay, mask)
+
+    def make(rate: ArrayLike) -> optax.GradientTransformationExtraArgs:
+        return _adapters.compiled(
+            _build,
+            overrides,
+            uses=("decay_rates",),
+            total_steps=total_steps,
+            weight_decay=rate,
+            max_step_size=max_step_size,
+        )
+
+    return with_decay_rates(make, weight_decay, mask)

@@ -20,13 +20,15 @@ _POOLING = 0.25  # The whole model's share in each layer's coin.
 _CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
 _FADE = 2  # The bound on the gain falls like this power of the time.
 _TIMID = 0.3  # This share of the first bet is safe on any gradient, for a while.
+_YOUTH = 200  # Later, a fitted model can oscillate on rounding error alone.
 _LEAST_BET = 1e-15  # From 0, a bettor that bets only one way could never recover.
 
 
 class StepSizeState(NamedTuple):
     """The bettors. Each vector has an entry for each leaf; a layer's entries are equal."""
 
-    lead: Tree  # The parameters minus the anchor, a slow running average of their real values.
+    lead: Tree  # Times `kept`, the parameters minus a slow running average of their real values.
+    kept: jax.Array
     wealth: jax.Array
     coin_sum: jax.Array  # Floored at 0.
     square_sum: jax.Array
@@ -50,6 +52,7 @@ class Habits(NamedTuple):
     pace: Callable = jnp.ones_like  # A schedule in each layer's own age.
     lean: Callable = lambda state: 0  # Added to the coins.
     fall: Callable = lambda base_state: 1  # By how much the base has just lengthened its steps.
+    takes_sizes: bool = False  # Whether it uses `Sighting.sizes`.
 
 
 def fraction(coin_sum: jax.Array, square_sum: jax.Array) -> jax.Array:
@@ -74,6 +77,7 @@ def bettors(
         return StepSizeState(
             **{name: full(0) for name in zeros},
             lead=_leaves.working_zeros(params),
+            kept=full(1),
             wealth=bet / fraction(full(0), full(0)),
             model_bound=jnp.zeros((), bet.dtype),
             age=full(0).astype(jnp.int32),
@@ -88,10 +92,11 @@ def bettors(
     def update(
         gradients: Tree, state: StepSizeState, params: Tree, *, sighting: Sighting, **extra: Any
     ) -> tuple[Tree, StepSizeState]:
+        extra |= {"sizes": sighting.sizes} if habits.takes_sizes else {}
         steps, inner_state = base.update(gradients, state.inner_state, params, **extra)
         settings = 1.0 if decay is None else decay(state.count), ceiling, habits.fall(inner_state)
         outer = state._replace(inner_state=None)
-        moves, outer = _play(gradients, steps, outer, sighting, settings, habits)
+        moves, outer = _play(steps, outer, sighting, settings, habits)
         return moves, outer._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -106,30 +111,44 @@ def _as_coin(gain: jax.Array, bound: jax.Array, time: jax.Array) -> tuple[jax.Ar
     return gain / unit, jnp.where(size > 0, followed, bound)
 
 
+def _spent(size: jax.Array, state: StepSizeState, age: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The new peak, and whether `size` is so far below it that it may be rounding error."""
+    floor, last = jnp.where(age > 2, state.peak, 0), jnp.where(state.peak > 0, state.peak, size)
+    peak = size.clip(floor, last * (1 + 2 / jnp.maximum(age.astype(size.dtype) - 20, 2)))
+    is_spent = size < 8 * jnp.finfo(size.dtype).eps * peak
+    # Rounding error leads on. What pulls a young run back is real, and its start was just steep.
+    is_real = jnp.any(is_spent & (size > 0) & (state.overshoot > 0.5) & (age < _YOUTH))
+    return jnp.where(is_spent & is_real, size, peak), is_spent & ~is_real
+
+
 def _terms(gradient: jax.Array, moved: jax.Array, lead: jax.Array) -> tuple[list, list]:
     """What to sum over a leaf, and what to take the maximum of."""
     dot = _reduce.real_product
     uphill = dot(gradient, moved)
-    return [-dot(gradient, lead), uphill, abs(uphill)], [abs(gradient), abs(moved)]
+    return [-dot(gradient, lead), uphill, abs(uphill)], [abs(moved)]
+
+
+@jax.jit
+def _move(step: jax.Array, lead: jax.Array, rate: jax.Array, carry: jax.Array) -> jax.Array:
+    return jnp.where(step == 0, 0, _leaves.scaled(rate, step) + _leaves.scaled(carry, lead))
 
 
 @functools.partial(jax.jit, static_argnames="habits")
 def _play(
-    gradients: Tree, steps: Tree, state: StepSizeState, seen: Sighting, settings: tuple, habits: Any
+    steps: Tree, state: StepSizeState, seen: Sighting, settings: tuple, habits: Any
 ) -> tuple[Tree, StepSizeState]:
     dtype = state.wealth.dtype
     decay, ceiling, fall, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
     layers, limit = Layers(state.layer, state.count, dtype), jnp.minimum(ceiling, reach / 16)
-    lead = optax.tree.add(state.lead, seen.moved)
-    gain, uphill, spread, size, moved = layers.reduce(_terms, gradients, seen.moved, lead)
+    lead = optax.tree.add(_leaves.times(state.kept, state.lead), seen.moved)
+    gain, uphill, spread, moved = layers.reduce(_terms, seen.gradients, seen.moved, lead)
+    size = layers.pool(jax.lax.stop_gradient(seen.sizes), jax.ops.segment_max)
     active = size > 0
     age = jnp.where(active, optax.safe_increment(state.age), state.age)
     time = jnp.maximum(age, 1).astype(dtype)
 
-    # A gradient this far below its peak may be rounding error, along which a fit drifts to ruin.
-    floor, last = jnp.where(age > 2, state.peak, 0), jnp.where(state.peak > 0, state.peak, size)
-    peak = size.clip(floor, last * (1 + 2 / jnp.maximum(time - 20, 2)))
-    is_spent, timid = size < 8 * jnp.finfo(dtype).eps * peak, _TIMID * state.first_bet
+    peak, is_spent = _spent(size, state, age)
+    timid = _TIMID * state.first_bet
 
     # What the coin is slow to tell: steps that are too long, or that rounding swallows whole.
     latest = _reduce.finite_part(uphill / jnp.where(spread > 0, spread, 1))
@@ -162,11 +181,10 @@ def _play(
     # The move: a step at the new bet, and a part of the change in the bet applied to the lead.
     change = jnp.where(stuck | (coin == 0), 1, bettor.wealth * share / stake)
     rate, steps = decay * habits.pace(time) * bet, optax.tree.cast_like(steps, lead)
-    carried = _leaves.times(keep * (change**_CARRY - 1), lead)
-    moves = optax.tree.add(_leaves.times(rate, steps), carried)
-    moves = jax.tree.map(lambda move, step: jnp.where(step == 0, 0, move), moves, steps)
+    moves = _leaves.each(_move, (steps, lead), rate, keep * (change**_CARRY - 1))
     return moves, state._replace(
-        lead=_leaves.times(keep * change ** (1 - _CARRY), lead),
+        lead=lead,
+        kept=keep * change ** (1 - _CARRY),
         wealth=bet / share,
         coin_sum=coin_sum,
         square_sum=bettor.square_sum,

@@ -58,7 +58,7 @@ def tail_averaged(
 
         # Where the parameters would be without the visit, minus the average.
         line = optax.tree.add_scale(moved, 1.5, state.gap)
-        slope = _reduce.finite_part(_reduce.tree_dot(gradients, line, state.count))
+        slope = _reduce.finite_part(_reduce.tree_dot(sighting.gradients, line, state.count))
         is_heard = returns & (slope != 0)
         typical = 0.9 * state.typical_slope + 0.1 * jnp.abs(slope)
         vote = jnp.where(is_heard, slope / jnp.where(is_heard, typical, 1), 0).clip(-3, 3)

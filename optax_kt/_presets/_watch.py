@@ -14,8 +14,6 @@ _RETREAT = 5
 # If going back has not helped by now, the finite entries train on their own.
 _PATIENCE = 32
 
-_each = jax.tree.map
-
 
 class WatchState(NamedTuple):
     """The state of `watched`.
@@ -51,6 +49,9 @@ class Sighting(NamedTuple):
     Attributes:
         moved: How far the parameters have really moved since the last gradient that was used.
         held: The entries whose gradient is hidden, because something behind has stopped them.
+        sizes: For each leaf, the largest entry of the gradient that is passed on.
+        gradients: That gradient again, for sums. XLA stores an array that is needed both for a sum
+            and after it, whereas it computes a separate copy on the fly.
         skipped: This gradient was dropped. The update will be too, and `moved` is 0.
         retreated: The last step led where the loss is undefined, and taking it back has helped.
         reach: How far the parameters' dtype lets them go.
@@ -58,9 +59,11 @@ class Sighting(NamedTuple):
 
     moved: Tree
     held: Tree
+    sizes: jax.Array
+    gradients: Tree
     skipped: jax.Array
     retreated: jax.Array
-    reach: float
+    reach: jax.Array
 
 
 def watched(opt: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
@@ -89,95 +92,132 @@ def watched(opt: optax.GradientTransformationExtraArgs) -> optax.GradientTransfo
         if not jax.tree.leaves(gradients):
             return gradients, state
         _reduce.check_anchor(state.size, gradients)
-        reach = _leaves.reach(_leaves.narrowest_dtype(gradients if params is None else params))
-        view, outer = _look(gradients, state._replace(inner_state=None), params)
-        sighting = Sighting(view.moved, view.held, view.skipped, view.retreated, reach)
+        seen, sighting, outer = _look(gradients, state._replace(inner_state=None), params)
+        here = None if params is None else optax.tree.cast_like(params, state.previous)
         moves, inner_state = opt.update(
-            view.gradients, state.inner_state, view.params, sighting=sighting, **extra_args
+            seen, state.inner_state, here, sighting=sighting, **extra_args
         )
-        moves, outer = _answer(moves, view, outer, params)
+        moves, outer = _answer(moves, gradients, sighting, outer, params)
         return moves, outer._replace(inner_state=inner_state)
 
     return _adapters.on_trainable_leaves(init, update, lambda state: state.previous)
 
 
-class _View(NamedTuple):
-    gradients: Tree  # Finite, and 0 where `held`.
-    params: Tree  # In float32 or wider.
-    moved: Tree
-    held: Tree  # Where `probes` take the place of the inner optimizer's updates.
-    probes: Tree
-    skipped: jax.Array
-    retreated: jax.Array
+class _Leaf(NamedTuple):
+    """One leaf, in float32 or wider. Without `params`, `param` is `None`."""
+
+    gradient: jax.Array
+    param: jax.Array | None
+    previous: jax.Array
+    pushed: jax.Array
+    edge: jax.Array
+
+    def here(self) -> jax.Array:
+        zeros = jnp.zeros_like(self.previous)
+        return zeros if self.param is None else self.param.astype(zeros.dtype)
+
+    def moved(self, had_params: jax.Array) -> jax.Array:
+        absolute = 0 if self.param is None else self.here() - self.previous
+        return jnp.where(had_params, absolute, -self.previous)
+
+    def is_at_edge(self, point: jax.Array) -> jax.Array:
+        is_far = jnp.abs(point) > self.edge.astype(_leaves.real_dtype(point))
+        return is_far & (_reduce.real_product(self.gradient, point) < 0)
+
+    def visible(self, point: jax.Array) -> jax.Array:
+        """A change that rounding cannot swallow, even if a schedule behind has scaled it down."""
+        info = jnp.finfo((point if self.param is None else self.param).dtype)
+        share, least = max(2 * float(info.eps), 1e-4), max(16 * float(info.tiny), 1e-20)
+        return jax.lax.stop_gradient(share * jnp.abs(point) + least)
 
 
-def _visible(param: jax.Array) -> jax.Array:
-    """A change that rounding cannot swallow, even if a schedule behind has scaled it down."""
-    info, size = jnp.finfo(param.dtype), jnp.abs(param).astype(_leaves.real_dtype(param))
-    least = max(16 * float(info.tiny), 1e-20)
-    return jax.lax.stop_gradient(max(2 * float(info.eps), 1e-4) * size + least)
+def _split(gradients: Tree, state: WatchState, params: Tree) -> list[_Leaf]:
+    leaves = jax.tree.leaves(optax.tree.cast_like(gradients, state.previous))
+    given = [None] * len(leaves) if params is None else jax.tree.leaves(params)
+    kept = map(jax.tree.leaves, (state.previous, state.pushed))
+    return list(map(_Leaf, leaves, given, *kept, _leaves.entries(state.edge)))
 
 
 @jax.jit
-def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[_View, WatchState]:
-    gradients = optax.tree.cast_like(gradients, state.previous)
-    typed = optax.tree.zeros_like(gradients) if params is None else params
-    here = optax.tree.cast_like(typed, state.previous)
+def _survey(leaf: _Leaf, had_params: jax.Array, anchor: jax.Array) -> tuple[jax.Array, ...]:
+    """Which entries are held; the non-finite ones' count, any at the edge, and the largest."""
+    leaf = jax.lax.optimization_barrier(leaf)  # A separate copy, as in `Sighting`.
+    # An entry that was pushed and has not moved is frozen or clamped by a transform behind.
+    held = leaf.pushed & (leaf.moved(had_params) == 0) | leaf.is_at_edge(leaf.here())
+    leaf = jax.lax.optimization_barrier(leaf)
+    is_bad = ~jnp.isfinite(leaf.gradient)
+    bad, at_edge = (flag.astype(jnp.int32) for flag in (is_bad, leaf.is_at_edge(leaf.here())))
+    size = jnp.abs(jnp.where(is_bad | held, 0, leaf.gradient))
+    return held, *_reduce.jointly(anchor, sums=[bad], maxima=[at_edge, size])
 
-    def locate(previous: jax.Array, here: jax.Array) -> jax.Array:
-        return jnp.where(state.has_params, here if params is None else previous, here + previous)
 
-    def is_at_edge(gradient: jax.Array, here: jax.Array, edge: jax.Array) -> jax.Array:
-        is_far = jnp.abs(here) > edge.astype(_leaves.real_dtype(here))
-        return is_far & (_reduce.real_product(gradient, here) < 0)
+@jax.jit
+def _see(leaf: _Leaf, held: jax.Array, skipped: jax.Array, had_params: jax.Array) -> tuple:
+    def usable(gradient: jax.Array, held: jax.Array) -> jax.Array:
+        return jnp.where(skipped | held | ~jnp.isfinite(gradient), 0, gradient)
 
-    def probe(gradient: jax.Array, param: jax.Array, at_edge: jax.Array) -> jax.Array:
-        """A held entry keeps trying a tiny step downhill, to learn when it is free again."""
-        downhill = -jnp.sign(jax.lax.stop_gradient(gradient))
-        return jnp.where(at_edge, 0, 2 * _visible(param).astype(gradient.dtype) * downhill)
+    again = usable(*jax.lax.optimization_barrier((leaf.gradient, held)))
+    return usable(leaf.gradient, held), again, jnp.where(skipped, 0, leaf.moved(had_params))
 
-    def survey(gradient: jax.Array, at_edge: jax.Array) -> jax.Array:
-        flags = [flag.astype(jnp.int32) for flag in (~jnp.isfinite(gradient), at_edge)]
-        return jnp.stack(_reduce.jointly(state.size, sums=flags[:1], maxima=flags[1:]))
 
-    edges = jax.tree.unflatten(jax.tree.structure(here), state.edge)
-    at_edge = _each(is_at_edge, gradients, here, edges)
-    counts, capped = jnp.stack(jax.tree.leaves(_each(survey, gradients, at_edge)), axis=1)
+@jax.jit
+def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[Tree, Sighting, WatchState]:
+    leaves, tree = _split(gradients, state, params), jax.tree.structure(gradients).unflatten
+    surveys = (_survey(leaf, state.has_params, state.size) for leaf in leaves)
+    held, *columns = zip(*surveys, strict=True)
+    dtype = state.edge.dtype
+    counts, capped, sizes = map(_leaves.as_vector, columns, (jnp.int32, jnp.int32, dtype))
     invalid = counts.sum(dtype=jnp.int32)
     skipped = (invalid > 0) & (state.failures < _PATIENCE)
-
-    gradients, previous = _each(_reduce.finite_part, gradients), _each(locate, state.previous, here)
-    moved = optax.tree.sub(here, previous)
-    # An entry that was pushed and has not moved is frozen or clamped by a transform behind.
-    held = _each(lambda pushed, by, edge: pushed & (by == 0) | edge, state.pushed, moved, at_edge)
-    view = _View(
-        gradients=_each(lambda g, held: jnp.where(skipped | held, 0, g), gradients, held),
-        params=None if params is None else here,
-        moved=_each(lambda by: jnp.where(skipped, 0, by), moved),
-        held=held,
-        probes=_each(probe, gradients, typed, at_edge),
+    views = (_see(*pair, skipped, state.has_params) for pair in zip(leaves, held, strict=True))
+    seen, again, moved = map(tree, zip(*views, strict=True))
+    sighting = Sighting(
+        moved=moved,
+        held=tree(held),
+        sizes=jnp.where(skipped, 0, sizes),
+        gradients=again,
         skipped=skipped,
         retreated=(state.failures == _RETREAT) & (invalid == 0),
+        reach=jnp.array(
+            _leaves.reach(_leaves.narrowest_dtype(gradients if params is None else params)), dtype
+        ),
     )
-    seen = _tally.Tally(invalid, jnp.array(False), capped.max() > 0)
-    return view, state._replace(
-        previous=_each(lambda old, new: jnp.where(skipped, old, new), previous, here),
-        has_params=jnp.array(params is not None),
-        failures=jnp.where(invalid > 0, jnp.minimum(state.failures + 1, _PATIENCE), 0),
-        tally=_tally.add(state.tally, [seen]),
-    )
+    tally = _tally.Tally(invalid, jnp.array(False), capped.max() > 0)
+    failures = jnp.where(invalid > 0, jnp.minimum(state.failures + 1, _PATIENCE), 0)
+    return seen, sighting, state._replace(failures=failures, tally=_tally.add(state.tally, [tally]))
 
 
 @jax.jit
-def _answer(moves: Tree, view: _View, state: WatchState, params: Tree) -> tuple[Tree, WatchState]:
-    typed = optax.tree.zeros_like(moves) if params is None else params
+def _pass_on(
+    leaf: _Leaf,
+    move: jax.Array,
+    held: jax.Array,
+    skipped: jax.Array,
+    retreats: jax.Array,
+    had_params: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The update, and the next `previous` and `pushed`."""
+    here, move = leaf.here(), move.astype(leaf.previous.dtype)
+    last = here if leaf.param is None else leaf.previous
+    last = jnp.where(had_params, last, here + leaf.previous)
+    # A held entry keeps trying a tiny step downhill, to learn when it is free again.
+    downhill = -jnp.sign(jax.lax.stop_gradient(_reduce.finite_part(leaf.gradient)))
+    probe = 2 * leaf.visible(here).astype(move.dtype) * downhill
+    move = jnp.where(held, jnp.where(leaf.is_at_edge(here), 0, probe), move)
+    # Each line needs the one before, so that XLA can overwrite the state and then the parameters.
+    previous = jnp.where(skipped | jnp.isnan(move), last, here)
+    pushed = ~skipped & (jnp.abs(move) > leaf.visible(previous))
+    move = jnp.where(skipped, jnp.where(retreats, previous - here, 0), move)
+    return move, previous - move if leaf.param is None else previous, pushed
 
-    def answer(move: jax.Array, previous: jax.Array, param: jax.Array) -> jax.Array:
-        back = jnp.where(state.failures >= _RETREAT, previous - param.astype(move.dtype), 0)
-        return jnp.where(view.skipped, back, move)
 
-    moves = _each(answer, _each(jnp.where, view.held, view.probes, moves), state.previous, typed)
-    return moves, state._replace(
-        previous=optax.tree.sub(state.previous, moves) if params is None else state.previous,
-        pushed=_each(lambda move, x: ~view.skipped & (jnp.abs(move) > _visible(x)), moves, typed),
-    )
+@jax.jit
+def _answer(
+    moves: Tree, gradients: Tree, seen: Sighting, state: WatchState, params: Tree
+) -> tuple[Tree, WatchState]:
+    flags = seen.skipped, state.failures >= _RETREAT, state.has_params
+    leaves = _split(gradients, state, params), jax.tree.leaves(moves), jax.tree.leaves(seen.held)
+    answers = (_pass_on(*parts, *flags) for parts in zip(*leaves, strict=True))
+    moves, previous, pushed = map(jax.tree.structure(moves).unflatten, zip(*answers, strict=True))
+    has_params = jnp.array(params is not None)
+    return moves, state._replace(previous=previous, pushed=pushed, has_params=has_params)

@@ -1,9 +1,11 @@
 """Decoupled weight decay for the presets.
 
-A mask cannot pass into a compiled function as it is. So it is resolved outside, on the user's own
-tree, to a rate for each leaf, which travels inward as the extra argument `decay_rates`.
+A mask or a schedule cannot pass into a compiled function as it is. So they are resolved outside, on
+the user's own tree, to a rate for each leaf, which travels inward as the extra argument
+`decay_rates`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +21,7 @@ def decay_weights() -> optax.GradientTransformationExtraArgs:
     """Adds `-rate * params` to descent steps."""
 
     def update(
-        steps: Tree, state: optax.EmptyState, params: Tree, *, decay_rates: Tree = None
+        steps: Tree, state: optax.EmptyState, params: Tree, *, decay_rates: Tree = None, **_: Any
     ) -> tuple[Tree, optax.EmptyState]:
         if decay_rates is None:
             return steps, state
@@ -32,24 +34,36 @@ def decay_weights() -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
-def with_decay_rates(
-    opt: optax.GradientTransformationExtraArgs, weight_decay: ArrayLike, mask: Any
-) -> optax.GradientTransformationExtraArgs:
-    """`opt`, handed the rates that `decay_weights` needs."""
+def first_rate(weight_decay: ArrayLike | optax.Schedule) -> ArrayLike:
+    """The rate of the first step, checked."""
+    rate = weight_decay(0) if callable(weight_decay) else weight_decay
     _arguments.check_scalar(
         "weight_decay",
-        weight_decay,
+        rate,
         lambda rate: 0 <= rate < float("inf"),
-        "a finite number, at least 0",
+        "a finite number, at least 0, or a schedule of such",
         "Use 0 for no decay.",
     )
-    is_traced = _arguments.is_traced(weight_decay)
+    return rate
+
+
+def with_decay_rates(
+    make: Callable[[ArrayLike], optax.GradientTransformationExtraArgs],
+    weight_decay: ArrayLike | optax.Schedule,
+    mask: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """`make(rate)` at each step's rate, handed the rates that `decay_weights` needs."""
+    opt = make(first_rate(weight_decay))
+    is_constant = not callable(weight_decay)
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
-        if not is_traced and weight_decay == 0:
+        if is_constant and not _arguments.is_traced(weight_decay) and weight_decay == 0:
             return opt.update(updates, state, params)
         _arguments.require_params(params, "`weight_decay`")
-        return opt.update(updates, state, params, decay_rates=_rates(weight_decay, mask, params))
+        # Without `steps`, it is not this optimizer's state, and `update` will say so.
+        count = state.steps() if hasattr(state, "steps") else 0
+        rate = weight_decay(count) if callable(weight_decay) else weight_decay
+        return make(rate).update(updates, state, params, decay_rates=_rates(rate, mask, params))
 
     return optax.GradientTransformationExtraArgs(opt.init, update)
 

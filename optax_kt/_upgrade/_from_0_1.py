@@ -15,10 +15,11 @@ from jax.typing import ArrayLike
 from optax_kt._betting import _bettor
 from optax_kt._internal import _leaves
 from optax_kt._internal._leaves import Tree
-from optax_kt._presets import _eigenbasis, _kronecker, _layers, _step_size, _tail_average
+from optax_kt._presets import _layers, _step_size, _tail_average
 from optax_kt._presets._direction import DirectionState
 from optax_kt._presets._presets import PresetState, open_ended
 from optax_kt._presets._watch import WatchState
+from optax_kt._upgrade import _factors_from_0_1
 from optax_kt._upgrade._saved import REMEDY, Saved
 from optax_kt._wrappers._averaged import AveragedState
 
@@ -88,61 +89,6 @@ def _bet_step_size(saved: Saved, fresh: WatchState, reopen: Open) -> WatchState:
     return fresh._replace(tally=tally, inner_state=bettors._replace(inner_state=base))
 
 
-def _may_have_been_layer(kernel: str, bias: str, axes: int, siblings: int) -> bool:
-    return siblings == 2 or bias.startswith("b")
-
-
-def _unrotated(
-    saved: Saved, first: list, second: list, fresh: DirectionState, scales: jax.Array
-) -> tuple[dict, jax.Array]:
-    """Today's factors, and by how much each leaf's steps were longer than they are now.
-
-    Both moments were in the factors' bases. This turns `first` back in place, and `second` too for
-    a pair of leaves that is no layer today; those learn their bases again, at a lower rate.
-    """
-    factors, lengths = dict(fresh.factors), jnp.ones_like(scales)
-    today = {
-        block: (name, row)
-        for name, blocks in _layers.find_blocks(fresh.first_moment).items()
-        for row, block in enumerate(blocks)
-    }
-    for name, blocks in _layers.find_blocks(fresh.first_moment, _may_have_been_layer).items():
-        group = saved.at("factors", name).like(_kronecker.identities(blocks, first))
-        for row, block in enumerate(blocks):
-            sides = jax.tree.map(lambda stack, row=row: stack[row, None], group)
-            bases = [side and side.basis for side in sides]
-            mean, square = _layers.stack([block], first), _layers.stack([block], second)
-            members = [index for index in (block.kernel, block.bias) if index is not None]
-            length = _old_boost(square, sides) * (1 if block in today else 0.1)
-            lengths = lengths.at[jnp.array(members)].set(length)
-            mean = _eigenbasis.rotate_back(mean, *bases)
-            if block in today:
-                where, row = today[block]
-                scale = (scales[block.kernel] ** 2).astype(mean.dtype)
-                sides = tuple(f and f._replace(covariance=scale * f.covariance) for f in sides)
-                factors[where] = jax.tree.map(
-                    lambda stack, new, row=row: stack.at[row].set(new[0]), factors[where], sides
-                )
-            else:
-                shares = (None if basis is None else _eigenbasis.shares(basis) for basis in bases)
-                square = _eigenbasis.rotate_back(square, *shares)
-            for leaves, matrix in ((first, mean), (second, square)):
-                for index, leaf in _layers.unstack([block], matrix, leaves).items():
-                    leaves[index] = leaf
-    return factors, lengths
-
-
-def _old_boost(square: jax.Array, sides: tuple) -> jax.Array:
-    """The boost had a geometric mean of 1, so it changed the length of a step. Today's keeps it."""
-    energies = [_eigenbasis.relative_energy(square, side) for side in (0, 1)]
-    boost, weights = jnp.ones_like(square), _eigenbasis.length_weights(*energies)
-    for side, energy, power in zip(sides, energies, (0.35, 0.15), strict=True):
-        if side is not None:
-            level = jnp.log(energy + 1e-7)
-            boost *= jnp.exp(power * (level.mean() - level))
-    return jnp.sqrt(jnp.average(boost**2, weights=weights))
-
-
 def _direction(
     guard: Saved, saved: Saved, fresh: DirectionState
 ) -> tuple[DirectionState, jax.Array]:
@@ -156,15 +102,17 @@ def _direction(
     scales = jnp.where(unit > 0, guard.get("unit") / unit, 0)
 
     first, structure = jax.tree.flatten(saved.at("first_moment").like(fresh.first_moment))
-    signed = jax.tree.leaves(saved.at("second_moment").like(fresh.mean_square))
+    squares = saved.at("second_moment").like(_leaves.real_zeros(fresh.first_moment))
+    signed = jax.tree.leaves(squares)
     second = list(map(jnp.abs, signed))
+    mean_square = _leaves.times(scales**2, jax.tree.unflatten(structure, second))
     factors, lengths = None, jnp.ones_like(scales)
     if fresh.factors is not None:
-        factors, lengths = _unrotated(saved, first, second, fresh, scales)
+        first, factors, lengths = _factors_from_0_1.migrate(saved, first, second, fresh, scales)
         first = [jnp.where(flag > 0, leaf, 0) for flag, leaf in zip(signed, first, strict=True)]
     state = fresh._replace(
         first_moment=_leaves.times(scales, jax.tree.unflatten(structure, first)),
-        mean_square=_leaves.times(scales**2, jax.tree.unflatten(structure, second)),
+        mean_square=mean_square if factors is None else None,
         factors=factors,
         guard=fresh.guard._replace(
             bound=jnp.where(unit > 0, unit, unknown),
