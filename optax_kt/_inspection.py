@@ -1,28 +1,17 @@
 """Reads the library's states wherever other transformations have nested them."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import KeyPath
 
 from optax_kt._internal import _tally
 from optax_kt._internal._leaves import Tree
-
-
-def find(state: optax.OptState, attribute: str, *, nested: bool = True) -> Iterator[Any]:
-    """The library's states that have `attribute`, outermost first."""
-
-    def matches(node: Any) -> bool:
-        return type(node).__module__.startswith("optax_kt.") and hasattr(node, attribute)
-
-    for node in jax.tree.leaves(state, is_leaf=matches):
-        if matches(node):
-            yield node
-            if nested:
-                yield from find(tuple(node), attribute)
+from optax_kt._internal._states import check_order, find
 
 
 def eval_params(state: optax.OptState, params: Tree) -> Tree:
@@ -33,7 +22,8 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
         params: The parameters that go with `state`.
 
     Returns:
-        A tree like `params`. Keep training from `params`, not from this.
+        A tree like `params`. Keep training from `params`, not from this. Under
+        `optax.lookahead`, both `fast` and `slow` are the average.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_kt
@@ -43,32 +33,49 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
         >>> print(optax_kt.eval_params(state, x + update))
         0.5
     """
+    check_order("eval_params(state, params)", params)
+    averages = list(find(state, "offset_to_average", nested=False))
+    if isinstance(params, optax.LookaheadParams):
+        leaves = _averaged(averages, params.fast)
+        return optax.LookaheadParams(*(_with_leaves(weights, leaves) for weights in params))
+    return _with_leaves(params, _averaged(averages, params))
+
+
+def _with_leaves(tree: Tree, leaves: dict[KeyPath, jax.Array]) -> Tree:
+    return jax.tree.map_with_path(leaves.get, tree) if leaves else tree
+
+
+def _averaged(states: list, params: Tree) -> dict[KeyPath, jax.Array]:
+    """The average of each leaf of `params` that has one in `states`."""
     # Paths, unlike structures, still agree after masking and inside Flax NNX variables.
     leaves = dict(jax.tree.leaves_with_path(params))
 
-    def param_like(path: Any, slot: jax.Array) -> jax.Array:
-        if path not in leaves or jnp.shape(leaves[path]) != slot.shape:
-            raise ValueError(
-                f"`params{jax.tree_util.keystr(path)}` should have shape {slot.shape}. Call "
-                "`eval_params(state, params)` with the parameters that `state` is training."
-            )
-        return jnp.asarray(leaves[path]).astype(slot.dtype)
+    def has_leaf(path: KeyPath, slot: jax.Array) -> bool:
+        return path in leaves and jnp.shape(leaves[path]) == slot.shape
+
+    def param_like(path: KeyPath, slot: jax.Array) -> jax.Array:
+        if has_leaf(path, slot):
+            return jnp.asarray(leaves[path]).astype(slot.dtype)
+        # The state under `optax.flatten` is for one vector of all the leaves.
+        if not path and slot.shape == (sum(map(jnp.size, leaves.values())),):
+            return ravel_pytree(params)[0].astype(slot.dtype)
+        raise ValueError(
+            f"`params{jax.tree_util.keystr(path)}` should have shape {slot.shape}. Call "
+            "`eval_params(state, params)` with the parameters that `state` is training. If "
+            "`optax.flatten` gets only some of them, pass just those, and their part of `state`."
+        )
 
     params_like = functools.partial(jax.tree.map_with_path, param_like)
-    offsets = {
-        path: offset
-        for node in find(state, "offset_to_average", nested=False)
-        for path, offset in jax.tree.leaves_with_path(node.offset_to_average(params_like))
-    }
-    if not offsets:
-        return params
-
-    def shift(path: Any, leaf: Any) -> Any:
-        if path not in offsets:
-            return leaf
-        return (param_like(path, offsets[path]) + offsets[path]).astype(jnp.asarray(leaf).dtype)
-
-    return jax.tree.map_with_path(shift, params)
+    averages = {}
+    for state in states:
+        for path, offset in jax.tree.leaves_with_path(state.offset_to_average(params_like)):
+            average = param_like(path, offset) + offset
+            if has_leaf(path, offset):
+                averages[path] = average.astype(jnp.asarray(leaves[path]).dtype)
+            else:
+                flat, unravel = ravel_pytree(params)
+                averages |= jax.tree.leaves_with_path(unravel(average.astype(flat.dtype)))
+    return averages
 
 
 @jax.jit

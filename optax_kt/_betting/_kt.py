@@ -33,7 +33,9 @@ class KTState(NamedTuple):
         tally: Skipped, clipped and capped rounds. Read it through `diagnostics`.
         ledger: What those rounds and rounding may have cost. Read it through `theory.certificate`.
         bad_steps: How many steps in a row have had a non-finite gradient entry.
-        initial_wealth: The argument of that name.
+        initial_wealth: The argument of that name. If it is set to another value, the next step
+            begins a new game with that wealth, from the current parameters.
+        funded_with: The initial wealth of the current game.
         resolution: The machine epsilon of the least precise parameter.
         size: The number of parameters; `None` where no two share a bettor.
     """
@@ -47,6 +49,7 @@ class KTState(NamedTuple):
     ledger: _ledger.Ledger
     bad_steps: jax.Array
     initial_wealth: jax.Array
+    funded_with: jax.Array
     resolution: jax.Array
     size: jax.Array | None
 
@@ -208,6 +211,7 @@ def _build(
             ledger=_ledger.opened(params, size is not None, count),
             bad_steps=jnp.zeros((), jnp.int32),
             initial_wealth=jnp.array(initial_wealth, dtype),
+            funded_with=jnp.array(initial_wealth, dtype),
             resolution=jnp.array(_ledger.resolution(params), dtype),
             size=size,
         )
@@ -220,13 +224,12 @@ def _build(
         return Terms(state.initial_wealth, first_release, cap)
 
     def update(gradients: Tree, state: KTState, params: Tree) -> tuple[Tree, KTState]:
-        if learns != (state.square_sum is not None) or group != state.group():
+        if group != state.group() or learns != (state.square_sum is not None):
             raise ValueError(
                 "This state comes from `kt` with another `group` or `grad_bound`. Use the same "
                 "arguments as for `init`, or call `init` again."
             )
-        if state.size is not None:
-            _reduce.check_anchor(state.size, gradients)
+        state = _funded(state, first_release)
         if not learns:
             bound = jnp.asarray(grad_bound, state.bound.dtype)
             rescaled = (bound != state.bound) & (state.count > 0)
@@ -238,6 +241,24 @@ def _build(
         return moves, state._replace(count=optax.safe_increment(state.count))
 
     return _adapters.on_trainable_leaves(init, update, lambda state: state.coin_sum)
+
+
+def _funded(state: KTState, first_release: float) -> KTState:
+    """`state`, or a new game if its `initial_wealth` was edited: old bets would not match it."""
+    wealth = jnp.asarray(state.initial_wealth, state.funded_with.dtype)
+    is_edited = wealth != state.funded_with
+
+    def reset(field: Tree, value: ArrayLike) -> Tree:
+        return jax.tree.map(lambda x: jnp.where(is_edited, jnp.asarray(value, x.dtype), x), field)
+
+    return state._replace(
+        in_play=reset(state.in_play, first_release * wealth),
+        coin_sum=reset(state.coin_sum, 0),
+        square_sum=reset(state.square_sum, 0),
+        ledger=_ledger.voided(state.ledger, is_edited & (state.count > 0)),
+        initial_wealth=wealth,
+        funded_with=wealth,
+    )
 
 
 def _step(gradients: Tree, state: KTState, terms: list[Terms]) -> tuple[Tree, KTState]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_kt._internal import _states, _unchecked_split
 from optax_kt._internal._leaves import Tree, dtype_of
 
 
@@ -89,15 +90,18 @@ def on_trainable_leaves(
 ) -> optax.GradientTransformationExtraArgs:
     """A transformation whose `init` and `update` see `None` for leaves that cannot be trained.
 
-    `template(state)` returns a part of the state that is shaped like the parameters.
+    `template(state)` returns a part of the state that is shaped like the parameters. Where
+    they share state, `state.size` is their number, from `_reduce.make_anchor`.
     """
 
     def checked_update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
-        gradients = select_like(template(state), updates, "grads")
-        selected = None if params is None else select_like(template(state), params, "params")
-        moves, state = update(gradients, state, selected, **extra_args)
+        with _states.reading(state, updates, params):
+            gradients = select_like(template(state), updates, "grads")
+            gradients = _unchecked_split.if_whole(gradients, getattr(state, "size", None))
+            selected = None if params is None else select_like(template(state), params, "params")
+            moves, state = update(gradients, state, selected, **extra_args)
         if params is None:
             params = jax.tree.map(lambda _: None, updates)
         return jax.tree.map(_as_update, updates, params, moves, is_leaf=_is_none), state
@@ -130,7 +134,8 @@ def compiled(
         # An Equinox model holds functions, which `jit` would refuse.
         params = jax.tree.map(lambda leaf: None if callable(leaf) else leaf, params)
         used = {name: extra_args[name] for name in uses if name in extra_args}
-        return _compiled_update(build, static, numbers, updates, state, params, **used)
+        with _states.reading(state, updates, params):
+            return _compiled_update(build, static, numbers, updates, state, params, **used)
 
     def init(params: Tree) -> Any:
         return build(*static, **numbers).init(params)
