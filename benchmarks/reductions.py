@@ -22,6 +22,7 @@ import optax_kt
 from benchmarks.markdown import table
 from benchmarks.quality import data
 from benchmarks.quality.storage import ROOT
+from problems.training import unroll
 
 RESULTS = ROOT / "benchmarks" / "results" / "reductions.md"
 PLOT = ROOT / "docs" / "images" / "reductions_regression.png"
@@ -39,13 +40,13 @@ def iterates(
     *rounds: np.ndarray,
 ) -> jax.Array:
     """The point played in each round, before `gradient(point, *that_round)` is revealed."""
+    rounds = jax.tree.map(jnp.asarray, rounds)
 
-    def step(carry: tuple, observed: tuple) -> tuple[tuple, jax.Array]:
-        point, state = carry
-        update, state = optimizer.update(gradient(point, *observed), state, point)
-        return (optax.apply_updates(point, update), state), point
+    def revealed(point: jax.Array, time: jax.Array) -> jax.Array:
+        return gradient(point, *(column[time] for column in rounds))
 
-    return jax.lax.scan(step, (start, optimizer.init(start)), rounds)[1]
+    points = unroll(optimizer, revealed, start, len(rounds[0]), lambda point, *_: point)[2]
+    return jnp.concatenate([start[None], points[:-1]])
 
 
 def uniform(size: int) -> jax.Array:

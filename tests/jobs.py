@@ -13,6 +13,7 @@ import optax
 from sklearn import datasets
 
 import optax_kt
+from problems.training import unroll
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
@@ -36,14 +37,13 @@ class Draw(NamedTuple):
     def fit(self, opt, loss, start, steps, watch=lambda weights, params, time: None):
         """The last `eval_params`, and what `watch` saw after each step."""
 
-        def step(carry, time):
-            params, state = carry
-            gradients = jax.grad(lambda params: self.scale * loss(params, time))(params)
-            updates, state = opt.update(gradients, state, params)
-            params = optax.apply_updates(params, updates)
-            return (params, state), watch(optax_kt.eval_params(state, params), params, time)
+        def gradient(params, time):
+            return jax.grad(lambda params: self.scale * loss(params, time))(params)
 
-        (params, state), seen = jax.lax.scan(step, (start, opt.init(start)), jnp.arange(steps))
+        def watch_weights(params, state, time):
+            return watch(optax_kt.eval_params(state, params), params, time)
+
+        params, state, seen = unroll(opt, gradient, start, steps, watch_weights)
         return optax_kt.eval_params(state, params), seen
 
 

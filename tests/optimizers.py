@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import optax_kt
+from problems.training import step, unroll
 
 BALL = functools.partial(optax.projections.projection_l2_ball, scale=100.0)
 
@@ -49,30 +50,32 @@ def simplex_params(dtype=jnp.float32):
     return {"kernel": kernel.astype(dtype), "bias": (jnp.array([2, 1]) / 16).astype(dtype)}
 
 
+@jax.jit
 def noisy_gradient(params, key):
     noise = optax.tree.random_like(key, params)
     return jax.tree.map(lambda p, n: p - 1 + 0.5 * n, params, noise)
 
 
-def step(opt, params, state, gradients):
-    updates, state = opt.update(gradients, state, params)
-    return optax.apply_updates(params, updates), state
+def run(opt, params, steps, seed=0):
+    keys = jax.random.split(jax.random.key(seed), steps)
+    return unroll(opt, lambda params, time: noisy_gradient(params, keys[time]), params, steps)[:2]
 
 
-def run(opt, params, steps, key=0, gradient=noisy_gradient):
-    def body(carry, key):
-        return step(opt, *carry, gradient(carry[0], key)), None
-
-    keys = jax.random.split(jax.random.key(key), steps)
-    return jax.lax.scan(body, (params, opt.init(params)), keys)[0]
+def run_stepwise(opt, params, steps, seed=0):
+    """The same outside `jit`, where all tests share the program that an `update` compiles."""
+    state = opt.init(params)
+    for key in jax.random.split(jax.random.key(seed), steps):
+        params, state = step(opt, params, state, noisy_gradient(params, key))
+    return params, state
 
 
 def path(opt, start, gradients):
     """The parameters after each of a fixed sequence of gradients, and the last state."""
+    gradients = jax.tree.map(jnp.asarray, gradients)
 
-    def body(carry, gradient):
-        carry = step(opt, *carry, gradient)
-        return carry, carry[0]
+    def gradient(params, time):
+        return jax.tree.map(lambda leaf: leaf[time], gradients)
 
-    (_, state), points = jax.lax.scan(body, (start, opt.init(start)), gradients)
+    steps = len(jax.tree.leaves(gradients)[0])
+    _, state, points = unroll(opt, gradient, start, steps, lambda params, *_: params)
     return points, state

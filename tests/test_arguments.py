@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from optax_kt import auto, averaged, bet_step_size, constrained, experts, kt, kt_adam
-from tests.optimizers import BALL, run, simplex_params
+from tests.optimizers import BALL, run_stepwise, simplex_params
 
 AVERAGED = functools.partial(averaged, kt())
 STEP_SIZE = functools.partial(bet_step_size, optax.adam(1.0))
@@ -61,7 +61,8 @@ def test_a_bad_argument_is_named(factory, name, values):
 
 @pytest.mark.parametrize(("factory", "change"), CHANGES)
 def test_each_argument_changes_the_path(factory, change):
-    before, after = (run(opt, simplex_params(), 50)[0] for opt in (factory(), factory(**change)))
+    pair = factory(), factory(**change)
+    before, after = (run_stepwise(opt, simplex_params(), 50)[0] for opt in pair)
     assert not np.allclose(before["bias"], after["bias"], rtol=1e-3) or not np.allclose(
         before["kernel"], after["kernel"], rtol=1e-3
     )

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import optax_kt
-from benchmarks.cases.definitions import CASES, OPTIMUM, START, ZERO, distance, q, train
+from problems.cases import CASES, OPTIMUM, START, ZERO, distance, q
+from problems.training import train
 from tests.optimizers import DEFAULTS, OPTIMIZERS, each
 
 # These are in docs/choosing.md. Rounding decides where in its jitter a run ends, so it may pass.
 LIMITS = {
     ("kt", "Norm clip 5 in front, on Q times 1e4"): "The last bet jitters on a kinked loss.",
 }
+LONG = ["3e7 steps, the target moving at 2e7", "Rare large noise leaves no bias"]
 
 
 def pairs():
@@ -20,6 +22,7 @@ def pairs():
         for case in CASES:
             reason = LIMITS.get((name, case))
             marks = [pytest.mark.xfail(reason=reason, strict=False)] if reason else []
+            marks += [pytest.mark.optimised] if case in LONG else []
             yield pytest.param(name, case, marks=marks)
 
 
@@ -35,6 +38,7 @@ def test_averaging_removes_the_jitter_of_clipped_gradients():
 
 
 @each([*DEFAULTS, "kt-leaf", "kt-global", "averaged", "constrained"])
+@pytest.mark.optimised
 def test_a_power_of_two_in_the_loss_leaves_the_path_unchanged(name):
     @jax.jit
     def points(scale):

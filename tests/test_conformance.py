@@ -1,6 +1,7 @@
 """What optax and JAX expect of any optimizer."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -10,7 +11,8 @@ import optax
 import pytest
 
 import optax_kt
-from benchmarks.cases.definitions import OPTIMUM, START, distance, q, train
+from problems.cases import OPTIMUM, START, distance, q
+from problems.training import train
 from tests.optimizers import (
     ALL,
     DEFAULTS,
@@ -18,6 +20,7 @@ from tests.optimizers import (
     each,
     noisy_gradient,
     run,
+    run_stepwise,
     simplex_params,
     step,
 )
@@ -29,6 +32,18 @@ STRICT = {
     "bet_step_size": optax_kt.bet_step_size(optax.sgd(1.0, momentum=0.9)),
     "constrained": optax_kt.constrained(optax_kt.kt(), lambda tree: tree),
 }
+
+
+@functools.cache
+def jitted_step(name, donated):
+    """It raises if it has to be traced again."""
+    opt, traces = ALL[name](10), itertools.count()
+
+    def traced_once(*args):
+        assert next(traces) == 0
+        return step(opt, *args)
+
+    return jax.jit(traced_once, donate_argnums=donated)
 
 
 def towards(target):
@@ -67,8 +82,7 @@ def test_update_is_pure_traces_once_and_ignores_unknown_arguments(name):
     chex.assert_trees_all_equal(before, (params, state, gradients))
     chex.assert_trees_all_equal(eager, opt.update(gradients, state, params))
 
-    chex.clear_trace_counter()
-    jitted = jax.jit(chex.assert_max_traces(lambda *args: step(opt, *args), n=1))
+    jitted = jitted_step(name, ())
     first = jitted(params, state, gradients)
     chex.assert_trees_all_close(first[1], eager[1], rtol=1e-5, atol=1e-7)
     jitted(*jitted(*first, gradients), gradients)
@@ -84,12 +98,10 @@ class TestVariants(chex.TestCase):
 
 @each()
 def test_donation_changes_nothing(name):
-    opt = ALL[name](10)
     outcomes = []
     for donated in ((), (0, 1)):
-        jitted = jax.jit(functools.partial(step, opt), donate_argnums=donated)
-        params = simplex_params()
-        state = opt.init(params)
+        jitted, params = jitted_step(name, donated), simplex_params()
+        state = ALL[name](10).init(params)
         for key in jax.random.split(KEY, 3):
             params, state = jitted(params, state, noisy_gradient(params, key))
         outcomes.append((params, state))
@@ -99,12 +111,15 @@ def test_donation_changes_nothing(name):
 
 @each()
 def test_vmap_over_seeds_equals_a_loop(name):
-    def final(seed):
-        params, state = run(ALL[name](20), simplex_params(), 20, seed)
+    opt = ALL[name](20)
+
+    def final(seed, run=run):
+        params, state = run(opt, simplex_params(), 20, seed)
         return optax.tree.sub(optax_kt.eval_params(state, params), simplex_params())
 
     batched = jax.jit(jax.vmap(final))(jnp.arange(3))
-    looped = jax.tree.map(lambda *lanes: jnp.stack(lanes), *map(jax.jit(final), range(3)))
+    lanes = [final(seed, run_stepwise) for seed in range(3)]
+    looped = jax.tree.map(lambda *leaves: jnp.stack(leaves), *lanes)
     chex.assert_trees_all_close(batched, looped, rtol=2e-3, atol=2e-6)
     assert not np.allclose(batched["kernel"][0], batched["kernel"][1], rtol=1e-3, atol=0)
 
@@ -177,9 +192,15 @@ def test_multi_steps_equals_one_step_on_the_mean(name, dtype):
     ],
 )
 def test_inject_hyperparams_changes_nothing(factory, arguments):
-    plain = run(factory(**arguments), simplex_params(), 10)
+    plain = run_stepwise(factory(**arguments), simplex_params(), 10)
     params, state = run(optax.inject_hyperparams(factory)(**arguments), simplex_params(), 10)
     chex.assert_trees_all_close((params, state.inner_state), plain, rtol=1e-3, atol=1e-5)
+
+
+@jax.jit
+@functools.partial(jax.grad, allow_int=True)
+def mixed_gradient(params):
+    return sum(jnp.sum((params[key] - 1.0) ** 2) for key in ("weights", "half", "number"))
 
 
 @each(UNCONSTRAINED)
@@ -195,16 +216,13 @@ def test_floats_train_and_other_leaves_pass_through(name):
         "key": jax.random.key(7),
     }
 
-    def loss(p):
-        return sum(jnp.sum((p[k] - 1.0) ** 2) for k in ("weights", "half", "number"))
-
     opt = ALL[name](100)
-    train_step = jax.jit(lambda p, s: step(opt, p, s, jax.grad(loss, allow_int=True)(p)))
-    # Outside `jit`, `optax.apply_updates` itself refuses typed keys.
-    opt.update(jax.grad(loss, allow_int=True)(params), opt.init(params), params)
     trained, state = params, opt.init(params)
+    jax.eval_shape(lambda p, s: step(opt, p, s, mixed_gradient(p)), trained, state)
     for _ in range(60):
-        trained, state = train_step(trained, state)
+        updates, state = opt.update(mixed_gradient(trained), state, trained)
+        # Outside `jit`, `optax.apply_updates` itself refuses typed keys.
+        trained = jax.jit(optax.apply_updates)(trained, updates)
     trained = optax_kt.eval_params(state, trained)
     assert all(np.all(trained[k] > 0) for k in ("weights", "half", "number"))
     assert trained["key"] == params["key"]
@@ -231,12 +249,12 @@ def test_a_tree_without_leaves_is_left_alone(name):
 
 @each()
 def test_a_non_finite_entry_is_skipped_and_counted(name):
-    def gradient(params, time):
-        bad = jnp.where(time == 3, jnp.array([jnp.nan, -jnp.inf]), 0)
-        return {**params, "bias": params["bias"] + bad}
-
-    weights, state, _ = train(ALL[name](20), gradient, simplex_params(), 20)
-    chex.assert_tree_all_finite((weights, state))
+    opt, params = ALL[name](20), simplex_params()
+    state = opt.init(params)
+    for time in range(20):
+        bad = np.float32([np.nan, -np.inf] if time == 3 else 0)
+        params, state = step(opt, params, state, params | {"bias": params["bias"] + bad})
+    chex.assert_tree_all_finite((optax_kt.eval_params(state, params), state))
     assert optax_kt.diagnostics(state)["skipped"] == 2
 
 

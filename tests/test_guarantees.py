@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optax_kt
-from benchmarks.cases.definitions import train
 from optax_kt import theory
+from problems.training import train
 from tests.optimizers import BALL, path, simplex_params, step
 
 ROUNDS = 150

@@ -1,5 +1,7 @@
 """`eval_params` and `diagnostics` through optax's own wrappers."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,8 @@ import optax
 import pytest
 
 import optax_kt
-from benchmarks.cases.definitions import OPTIMUM, START, distance, q, train
+from problems.cases import OPTIMUM, START, distance, q
+from problems.training import train
 from tests.optimizers import OPTIMIZERS, each, path
 
 # Each leaves the optimizer's path as it is.
@@ -26,6 +29,11 @@ WRAPPERS = {
 }
 
 
+@functools.cache
+def unwrapped(name):
+    return train(OPTIMIZERS[name](0), q, START, 20, lambda weights: weights)
+
+
 @each(["averaged", "kt_adam", "auto"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_wrapped_optimizers_converge_and_are_found(name, wrapper):
@@ -37,7 +45,7 @@ def test_wrapped_optimizers_converge_and_are_found(name, wrapper):
         {"x": START, "rest": [np.ones((2, 2), np.float32)]},
     )
     weights, state, early = train(opt, gradient, start, 1500, lambda weights: weights["x"])
-    _, plain_state, plain = train(OPTIMIZERS[name](0), q, START, 20, lambda weights: weights)
+    _, plain_state, plain = unwrapped(name)
     np.testing.assert_allclose(early[:20], plain, rtol=1e-4)
     assert distance(weights["x"], OPTIMUM) < 0.03
     np.testing.assert_array_equal(weights["rest"][0], 1)

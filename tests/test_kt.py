@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optax_kt
-from benchmarks.cases.definitions import OPTIMUM, START, ZERO, distance, q, train
 from optax_kt._betting import _bettor
+from problems.cases import OPTIMUM, START, ZERO, distance, q
+from problems.training import train
 from tests import reference
 from tests.optimizers import path
 
@@ -78,6 +79,7 @@ def test_a_coin_that_would_win_past_the_cap_is_no_coin(group):
 
 
 @GROUPS
+@pytest.mark.optimised
 def test_stays_exactly_where_it_is_when_gradients_stop(group):
     gradients = coins(200) * (np.arange(200) < 20)[:, None]
     points, _ = two_leaves(optax_kt.kt(group=group), gradients)
@@ -85,6 +87,7 @@ def test_stays_exactly_where_it_is_when_gradients_stop(group):
     np.testing.assert_array_equal(points[-1], points[19])
 
 
+@pytest.mark.optimised
 def test_a_rarely_used_row_moves_as_if_only_those_steps_had_happened():
     dense = coins(10)
     sparse = np.zeros((10_000, 5))

@@ -5,6 +5,7 @@ No test here pins a trajectory, so the optimizers may be retuned.
 
 import functools
 import pickle
+import re
 
 import chex
 import jax
@@ -18,7 +19,7 @@ from flax import nnx, serialization
 import optax_kt
 from optax_kt._betting import _bettor, _vector
 from tests.checkpoints import FOLDER, HALFWAY, SAVED, advance, start
-from tests.optimizers import each, run, simplex_params
+from tests.optimizers import each, run_stepwise, simplex_params
 
 RELEASES = pytest.mark.parametrize("release", sorted(path.name for path in FOLDER.iterdir()))
 
@@ -72,16 +73,30 @@ def test_an_upgraded_bettor_bets_the_offset_of_its_parameters(release, name):
 
 
 @RELEASES
-@each(["auto", "kt_adam-horizon", "bet_step_size", "averaged", "direction", "kt", "kt-leaf"])
-def test_a_state_whose_meaning_changed_does_not_restore_without_upgrade(release, name):
-    with pytest.raises(ValueError, match=r"match|size"):
-        serialization.from_state_dict(SAVED[name](1).init(start()), read(release)[1][name])
+@each(SAVED)
+def test_without_upgrade_a_state_restores_rightly_or_not_at_all(release, name):
+    opt, saved = SAVED[name](2 * HALFWAY), read(release)[1][name]
+    try:
+        restored = serialization.from_state_dict(opt.init(start()), saved)
+    except ValueError as error:
+        assert re.search("match|size", str(error))
+    else:
+        chex.assert_trees_all_equal(restored, optax_kt.upgrade(saved, opt, start()))
+
+
+@RELEASES
+@each(name for name in SAVED if name != "direction")  # It has no average and no bettor.
+def test_a_saved_state_is_not_read_without_upgrade(release, name):
+    facts, *formats = (part[name] for part in read(release))
+    for saved in formats:
+        with pytest.raises(TypeError, match="upgrade"):
+            optax_kt.eval_params(saved, facts["params"])
 
 
 @each(["auto", "kt_adam-horizon", "averaged-bet", "direction"])
 def test_a_current_state_passes_through(name):
     opt = SAVED[name](20)
-    params, state = run(opt, simplex_params(), 10)
+    params, state = run_stepwise(opt, simplex_params(), 10)
     for saved in (state, pickle.dumps(state), serialization.to_state_dict(state)):
         chex.assert_trees_all_equal(optax_kt.upgrade(saved, opt, params), state)
 

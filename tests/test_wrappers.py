@@ -10,7 +10,8 @@ import pytest
 from optax import projections
 
 import optax_kt
-from benchmarks.cases.definitions import distance, train
+from problems.cases import distance
+from problems.training import train
 from tests import reference
 from tests.optimizers import path
 

@@ -11,9 +11,9 @@ from optax import contrib
 from tqdm import tqdm
 
 import optax_kt
-from benchmarks.cases.definitions import CASES, Case, Make
 from benchmarks.markdown import table
 from benchmarks.quality.methods import nonzero_start
+from problems.cases import CASES, Case, Make
 
 RESULTS = Path(__file__).parents[1] / "results" / "cases.md"
 

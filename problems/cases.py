@@ -14,9 +14,9 @@ import numpy as np
 import optax
 
 import optax_kt
+from problems.training import Gradient, train
 
 Make = Callable[[int], optax.GradientTransformation]  # From the number of steps.
-Gradient = Callable[[Any, jax.Array], Any]  # From the parameters and the step.
 
 START = np.array([-1, 10, 1], np.float32)
 OPTIMUM = np.array([1, -1, 1], np.float32)
@@ -27,26 +27,6 @@ TOLERANCE = 0.03
 class Case(NamedTuple):
     error: Callable[[Make], float]
     tolerance: float = TOLERANCE
-
-
-def train(
-    opt: optax.GradientTransformation,
-    gradient: Gradient,
-    start: Any,
-    steps: int,
-    watch: Callable[[Any], Any] = lambda weights: None,
-) -> tuple[Any, optax.OptState, Any]:
-    """The final weights and state, and `watch(weights)` after each step."""
-
-    def step(carry: tuple, _: None) -> tuple[tuple, Any]:
-        params, state, time = carry
-        updates, state = opt.update(gradient(params, time), state, params)
-        params = optax.apply_updates(params, updates)
-        return (params, state, time + 1), watch(optax_kt.eval_params(state, params))
-
-    start = jax.tree.map(jnp.asarray, start)
-    (params, state, _), seen = jax.lax.scan(step, (start, opt.init(start), 0), length=steps)
-    return optax_kt.eval_params(state, params), state, seen
 
 
 def distance(left: Any, right: Any) -> float:
@@ -74,8 +54,31 @@ def reaches(
     return Case(error, tolerance)
 
 
+class _Upset(NamedTuple):
+    """A change to Q's gradient. It is traced, so that all such cases share a compiled program."""
+
+    scale: float = 1.0
+    early_scale: float = 1.0  # A further factor in the early steps.
+    early_steps: int = 1
+    added: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    added_when: int = 0
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _path_on_q(make: Make, upset: _Upset) -> jax.Array:
+    def gradient(x: jax.Array, time: jax.Array) -> jax.Array:
+        scale = upset.scale * jnp.where(time < upset.early_steps, upset.early_scale, 1)
+        return scale * q(x) + jnp.where(time == upset.added_when, jnp.array(upset.added), 0)
+
+    return train(make(5000), gradient, START, 5000, lambda x: x)[2]
+
+
+def _converges_on_q(**upset: Any) -> Case:
+    return Case(lambda make: distance(_path_on_q(make, _Upset(**upset))[-1], OPTIMUM))
+
+
 def _stays_then_converges(make: Make) -> float:
-    _, _, path = train(make(5000), lambda x, t: q(x) * (t >= 100), START, 5000, lambda x: x)
+    path = _path_on_q(make, _Upset(early_scale=0.0, early_steps=100))
     moved_early = distance(path[:100], START) > 0
     return np.inf if moved_early else distance(path[-1], OPTIMUM)
 
@@ -84,20 +87,13 @@ def _slowdown_by_spike(make: Make, when: int) -> float:
     """The steps to the first convergence after the spike, over those of a run without it."""
 
     def steps_needed(size: float) -> float:
-        def gradient(x: jax.Array, time: jax.Array) -> jax.Array:
-            return q(x) + size * (time == when)
-
-        errors = train(make(5000), gradient, START, 5000, lambda x: abs(x - OPTIMUM).max())[2]
+        path = np.asarray(_path_on_q(make, _Upset(added=(size, size, size), added_when=when)))
         # The spike takes a few steps to show.
-        close = np.asarray(errors < TOLERANCE) & (np.arange(5000) > when + 20)
+        close = (np.abs(path - OPTIMUM).max(1) < TOLERANCE) & (np.arange(5000) > when + 20)
         return float(close.argmax()) if close.any() and close[-1] else np.inf
 
     clean = steps_needed(0.0)
     return steps_needed(1e6) / clean if np.isfinite(clean) else np.inf
-
-
-def _one_bad_entry(value: float) -> Case:
-    return reaches(lambda x, t: q(x).at[1].add(jnp.where(t == 5, value, 0)))
 
 
 def _overshoot_of(steps: int) -> Case:
@@ -151,24 +147,29 @@ def _largest_error_behind_ema(make: Make) -> float:
     return distance(errors[-10_000:], 0)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _end_of_pull(make: Make, start: np.float32, target: np.float32) -> jax.Array:
+    return train(make(5000), lambda x, t: x - target, start, 5000)[0]
+
+
 def _offset_of(start: float, offset: float, tolerance: float) -> Case:
-    target = np.float32(start + offset)
-    return reaches(lambda x, t: x - target, np.float32(start), target, tolerance=tolerance)
+    first, target = np.float32(start), np.float32(start + offset)
+    return Case(lambda make: distance(_end_of_pull(make, first, target), target), tolerance)
 
 
 _WARM_UP = optax.scale_by_schedule(optax.linear_schedule(0.0, 1.0, 100))
 
 CASES: dict[str, Case] = {
-    "Q": reaches(q),
-    "Q times 1e-20": reaches(lambda x, t: 1e-20 * q(x)),
-    "Q times 1e20": reaches(lambda x, t: 1e20 * q(x)),
+    "Q": _converges_on_q(),
+    "Q times 1e-20": _converges_on_q(scale=1e-20),
+    "Q times 1e20": _converges_on_q(scale=1e20),
     "100 zero gradients first": Case(_stays_then_converges),
-    "First gradient times 1e-30": reaches(lambda x, t: q(x) * jnp.where(t == 0, 1e-30, 1)),
-    "First gradient times 1e6": reaches(lambda x, t: q(x) * jnp.where(t == 0, 1e6, 1)),
+    "First gradient times 1e-30": _converges_on_q(early_scale=1e-30),
+    "First gradient times 1e6": _converges_on_q(early_scale=1e6),
     "Spike of 1e6 at step 5": Case(functools.partial(_slowdown_by_spike, when=5), 3),
     "Spike of 1e6 at step 1,000": Case(functools.partial(_slowdown_by_spike, when=1000), 3),
-    "One NaN entry": _one_bad_entry(np.nan),
-    "One infinite entry": _one_bad_entry(np.inf),
+    "One NaN entry": _converges_on_q(added=(0.0, np.nan, 0.0), added_when=5),
+    "One infinite entry": _converges_on_q(added=(0.0, np.inf, 0.0), added_when=5),
     "Gradient -1 for 100,000 steps stays finite": Case(_constant_gradient),
     "Gradient -1 for 60 steps, then a pull to 10": _overshoot_of(60),
     "Gradient -1 for 1,000 steps, then a pull to 10": _overshoot_of(1000),
