@@ -40,26 +40,8 @@ def make_anchor(params: Any) -> jax.Array:
     return jnp.array(_entries(params), jnp.int32)
 
 
-def _report_split(is_split: Any) -> None:
-    if is_split:
-        raise ValueError(
-            "`shard_map(..., check_vma=False)` has split `params` that share optimizer state. "
-            "Use `check_vma=True`, or call `update` outside `shard_map`."
-        )
-
-
-def check_anchor(anchor: jax.Array, gradients: Any) -> None:
-    """Raises if the leaves are split where `across_shards` cannot see it."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if axes and not varying_axes(jax.lax.axis_index(axes[0])):
-        # `pmap` looks the same while tracing, so only the value can tell.
-        split = anchor != _entries(gradients)
-        jax.lax.cond(split, lambda: jax.debug.callback(_report_split, split), lambda: None)
-
-
 def refuse_split(anchor: jax.Array, gradients: Any, subject: str) -> None:
     """For optimizers that cannot work on shards."""
-    check_anchor(anchor, gradients)
     if any(varying_axes(leaf) - varying_axes(anchor) for leaf in jax.tree.leaves(gradients)):
         raise ValueError(
             f"{subject} needs whole `params`, but `shard_map` has split them. Call `update` "

@@ -11,6 +11,7 @@ from optax_kt._internal._leaves import Tree
 from optax_kt._presets import _eigenbasis, _guard, _kronecker, _layers, _layout
 
 _MOMENTUM = 0.85
+_RAMP = 40  # Early gradients go stale fast, so momentum rises from 0.5, as 1 - 40 / (t + 80).
 _LOOKAHEAD = 0.2  # The newest gradient's extra weight in a step, as in Nesterov's momentum.
 _POWER = 4  # Second moments weigh step t like t^4, so their window grows with the run.
 _MAX_WINDOW = 3000
@@ -81,7 +82,7 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         # Each layer keeps its own time, so one that starts late or pauses takes no giant step.
         age = jnp.where(active, optax.safe_increment(state.age), state.age)
         time = jnp.maximum(age, 1).astype(layers.dtype)
-        first_weight = (1 - _MOMENTUM) / jnp.where(active, 1 - _MOMENTUM**time, 1)
+        first_weight = jnp.maximum(1 / time, _RAMP / (time + 2 * _RAMP)).clip(1 - _MOMENTUM)
         # A short, fixed window would forget rare large gradients, and so move the optimum.
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
 

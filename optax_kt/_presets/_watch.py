@@ -91,7 +91,6 @@ def watched(opt: optax.GradientTransformationExtraArgs) -> optax.GradientTransfo
     ) -> tuple[Tree, WatchState]:
         if not jax.tree.leaves(gradients):
             return gradients, state
-        _reduce.check_anchor(state.size, gradients)
         seen, sighting, outer = _look(gradients, state._replace(inner_state=None), params)
         here = None if params is None else optax.tree.cast_like(params, state.previous)
         moves, inner_state = opt.update(
