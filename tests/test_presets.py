@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import optax_kt
-from benchmarks.cases.definitions import OPTIMUM, START, distance, q, train
-from optax_kt._presets import _layers
+from problems.cases import OPTIMUM, START, distance, q
+from problems.training import train
 from tests.optimizers import path
 
 PRESETS = pytest.mark.parametrize("preset", [optax_kt.auto, optax_kt.kt_adam])
@@ -151,26 +151,17 @@ def test_the_direction_turns_with_the_problem():
     np.testing.assert_allclose(last_step(left @ gradients @ right), expected, atol=0.01)
 
 
-@pytest.mark.parametrize(
-    ("shapes", "matrices"),
-    [
-        ({"kernel": (7, 5), "bias": (5,)}, [(8, 5)]),
-        ({"weight": (5, 7), "bias": (5,)}, [(8, 5)]),
-        ({"kernel": (3, 3, 4, 8), "bias": (8,)}, [(37, 8)]),
-        ({"weight": (8, 4, 3, 3), "bias": (8, 1, 1)}, [(37, 8)]),
-        ({"kernel": (16, 2, 8), "bias": (2, 8)}, [(17, 16)]),
-        ({"kernel": (2, 8, 16)}, [(16, 16)]),
-        ({"w": (9,), "b": ()}, [(10, 1)]),
-        ({"scale": (6,), "bias": (6,)}, [(6, 1), (6, 1)]),
-        ({"a": (3, 2), "b": (2,)}, [(2, 1), (3, 2)]),
-        ({"w1": (4, 6), "b1": (6,), "w2": (6, 6), "b2": (6,)}, [(5, 6), (7, 6)]),
-    ],
-)
-def test_layers_become_matrices_of_inputs_by_outputs(shapes, matrices):
-    tree = {k: jax.random.normal(jax.random.key(i), s) for i, (k, s) in enumerate(shapes.items())}
-    leaves, groups = jax.tree.leaves(tree), _layers.find_blocks(tree).values()
-    assert sorted(block.shape for blocks in groups for block in blocks) == matrices
-    restored = {}
-    for blocks in groups:
-        restored |= _layers.unstack(blocks, _layers.stack(blocks, leaves), leaves)
-    assert distance([restored[index] for index in range(len(leaves))], leaves) == 0
+@PRESETS
+def test_a_rate_given_by_habit_is_refused(preset):
+    with pytest.raises(TypeError, match=r"finds its own learning rate, but got 0\.001"):
+        preset(1e-3)
+
+
+@pytest.mark.parametrize("total_steps", [None, 4000])
+def test_weight_decay_may_be_a_schedule(total_steps):
+    """The balance moves from `1 / 0.5` to `1 / 0.2` with the decay."""
+    opt = optax_kt.kt_adam(
+        total_steps=total_steps, weight_decay=lambda count: jnp.where(count < 1000, 0.5, 0.2)
+    )
+    _, _, points = train(opt, lambda x, t: jnp.sign(x - 10), 0.0, 4000, lambda x: x)
+    np.testing.assert_allclose([points[999], points[-1]], [2, 5], atol=0.1)

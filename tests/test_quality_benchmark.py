@@ -362,9 +362,8 @@ def test_race_stops_at_the_first_win(tmp_path):
     halving = dataclasses.replace(METHODS["auto(T)"], factory=lambda _, steps: optax.sgd(0.5))
     halving = dataclasses.replace(halving, weights=lambda state, params: params)
     adam = record("parabola", "adam-linear", [1, 1], kind="network", rate=1e-3)
-    result = race(PARABOLA, adam, method=halving)
-    assert result["reached"]
-    assert [attempt["steps"] for attempt in result["attempts"]] == [5]
+    result = race(PARABOLA, {"Adam": adam}, method=halving)
+    assert result["heats"]["Adam"]["reached"]
     assert "| 20 | 5 |" in tables(score(tmp_path, adam, result))["race"]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks.quality import records, storage
-from benchmarks.quality.methods import ADAM, METHODS
+from benchmarks.quality.methods import ADAM, METHODS, RECIPES
 from benchmarks.quality.race import race
 from benchmarks.quality.report import report
 from benchmarks.quality.scores import Scores
@@ -48,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         progress = tqdm(todo, initial=len(jobs) - len(todo), total=len(jobs))
         for task, name in progress:
             progress.set_description(f"{name} on {task.name}")
-            record = race(task, done[task.name, ADAM]) if args.race else measure(task, name)
+            rivals = {name: done[task.name, name] for name in RECIPES if (task.name, name) in done}
+            record = race(task, rivals) if args.race else measure(task, name)
             records.append(results, record)
 
     if not results.exists():
@@ -82,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--output", type=Path, help="another folder for results, tables and plots")
     step = parser.add_mutually_exclusive_group()
     step.add_argument("--report", action="store_true", help="only write the tables and plots")
-    step.add_argument("--race", action="store_true", help="time auto against strong Adam")
+    step.add_argument("--race", action="store_true", help="time auto against Adam and Muon")
     return parser
 
 

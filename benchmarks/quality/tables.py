@@ -143,23 +143,22 @@ def _race(scores: Scores) -> str:
     rows = []
     for split in SPLITS:
         for task in scores.measured(scores.tasks(split, NETWORKS), records.RACE):
-            race = scores.records[task, records.RACE]
-            adam, auto = race["adam"], race["attempts"][-1]
-            over = "" if race["reached"] else "over "
-            rows.append(
-                [
-                    f"{task} ({split})",
-                    f"{adam['loss']:.4g}",
-                    f"{adam['steps']}",
-                    f"{over}{auto['steps']}",
-                    f"{adam['seconds']:.2f} + {adam['compile_seconds']:.1f}",
-                    f"{over}{auto['seconds']:.2f} + {auto['compile_seconds']:.1f}",
-                ]
-            )
-    costs = [f"{unit}, {who}" for unit in ("Steps", "Seconds") for who in ("Adam", "`auto`")]
-    return table(["Task", "Strong Adam's loss", *costs], rows) + (
-        "\nThe shortest run of `auto` tried that reaches strong Adam's final loss, beside Adam's"
-        " single best run. Seconds are training + compilation.\n"
+            for name, heat in scores.records[task, records.RACE]["heats"].items():
+                rival, auto = runs = heat["rival"], heat["ours"]
+                sooner = rival["seconds"] / auto["seconds"]
+                rows.append(
+                    [
+                        f"{task} ({split})",
+                        f"{name}, {rival['loss']:.4g}",
+                        *(str(run["steps"]) for run in runs),
+                        *(f"{run['seconds']:.2f} + {run['compile_seconds']:.1f}" for run in runs),
+                        f"{sooner:.2f}" if heat["reached"] else "not reached",
+                    ]
+                )
+    costs = [f"{unit}, {who}" for unit in ("Steps", "Seconds") for who in ("rival", "`auto`")]
+    return table(["Task", "Rival and its loss", *costs, "Times sooner"], rows) + (
+        "\nThe shortest run of `auto` tried that reaches the rival's final loss, beside the rival's"
+        " single best run. Seconds are training + compilation; the last column is of training.\n"
     )
 
 

@@ -21,18 +21,17 @@ OPTIMIZERS = {
     "kt()": optax_kt.kt(),
     "kt(grad_bound=1.0)": optax_kt.kt(grad_bound=1.0),
     "kt_adam(T)": optax_kt.kt_adam(total_steps=T),
+    "auto(T)": optax_kt.auto(total_steps=T),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--auto", action="store_true", help="also time auto(T), which is slow")
     parser.add_argument("--turns", type=int, default=5, help="turns for each optimizer and loop")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results")
     options = parser.parse_args()
 
-    optimizers = OPTIMIZERS | ({"auto(T)": optax_kt.auto(total_steps=T)} if options.auto else {})
-    results = {name: measure(loop, optimizers, options.turns) for name, loop in tqdm(LOOPS.items())}
+    results = {name: measure(loop, OPTIMIZERS, options.turns) for name, loop in tqdm(LOOPS.items())}
     tables = report(results)
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / f"speed_{jax.devices()[0].platform}.md").write_text(tables)

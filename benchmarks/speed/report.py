@@ -7,7 +7,7 @@ from benchmarks.speed.timing import Timing
 
 Results = dict[str, dict[str, Timing]]  # By loop, then by optimizer.
 
-LEARNED, GIVEN = "kt()", "kt(grad_bound=1.0)"
+LEARNED, GIVEN, LIGHT, AUTO = "kt()", "kt(grad_bound=1.0)", "kt_adam(T)", "auto(T)"
 
 
 def _ratios(results: Results, field: str, name: str, peer: str) -> list[float]:
@@ -25,10 +25,13 @@ def _targets(results: Results) -> str:
         (f"`{LEARNED}`: speed over cocob's", 1.1, mean("step", "cocob", LEARNED)),
         ("The same, in its worst loop", 0.7, min(_ratios(results, "step", "cocob", LEARNED))),
         (f"`{GIVEN}`: speed over Adam's", 0.95, mean("step", "adam", GIVEN)),
+        (f"`{LIGHT}`: speed over mechanize's", 1.2, mean("step", "mechanize(adam)", LIGHT)),
     ]
     at_most = [
         (f"`{LEARNED}`: compile time over Adam's", 2, mean("compile", LEARNED, "adam")),
         (f"`{GIVEN}`: compile time over Adam's", 1.5, mean("compile", GIVEN, "adam")),
+        (f"`{LIGHT}`: compile time over Adam's", 3, mean("compile", LIGHT, "adam")),
+        (f"`{AUTO}`: compile time over Adam's", 4, mean("compile", AUTO, "adam")),
         (f"`{LEARNED}`: bytes of state for each parameter", 16, state(LEARNED)),
         (f"`{GIVEN}`: bytes of state for each parameter", 8, state(GIVEN)),
     ]

@@ -21,7 +21,9 @@ _USUAL_DEVICES = 8  # A long side has at least so many blocks, so that its shard
 _FREE_ENTRIES = 2**21  # Any model may have so many entries in its bases: 16 MB of state.
 _ENTRIES_PER_WEIGHT = 0.36  # With the other 13 bytes, the state stays under 16.
 _VOCABULARY = 8192  # A longer side that dwarfs the other lists unrelated things.
-_BATCH_ENTRIES = 2**20  # Small matrices of one shape are worked on together, up to this size.
+# Matrices of one shape are worked on together, up to this size or this share of the model. Fewer
+# batches compile sooner, and smaller ones need less memory.
+_BATCH_ENTRIES, _BATCH_SHARE = 2**20, 1 / 16
 
 # `dimension_numbers` in a form that can be hashed: a function, or pairs of a path and its axes.
 Overrides = Callable[[Tree], Tree] | tuple
@@ -152,9 +154,9 @@ def batches(tree: Tree, overrides: Overrides) -> dict[str, list[Matrix]]:
     alike = collections.defaultdict(list)
     for matrix in matrices(tree, overrides):
         alike[matrix.sizes(), matrix.bias is None, matrix.cuts, matrix.kernel.dtype].append(matrix)
-    found = {}
+    found, entries = {}, max(_BATCH_ENTRIES, int(_BATCH_SHARE * optax.tree.size(tree)))
     for (sizes, *_), group in alike.items():
-        most = max(_BATCH_ENTRIES // math.prod(sizes), 1)
+        most = max(entries // math.prod(sizes), 1)
         for batch in (group[start : start + most] for start in range(0, len(group), most)):
             shape = "x".join(map(str, (len(batch) * sizes[0], *sizes[1:])))
             found[f"{batch[0].kernel.position}_{shape}"] = batch

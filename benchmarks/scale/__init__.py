@@ -1,0 +1,1 @@
+"""`auto` at the sizes of real models. Each module is a command that writes one table."""
