@@ -26,7 +26,8 @@ class Draw(NamedTuple):
         return jax.random.fold_in(jax.random.key(1000 * self.seed + stream), index)
 
     def normal(self, stream, index, *shape):
-        return jax.random.normal(self.key(stream, index), shape)
+        with jax.ensure_compile_time_eval():  # A draw left in the program is slow to compile.
+            return jax.random.normal(self.key(stream, index), shape)
 
     def network(self, widths, stream=100):
         return [

@@ -17,6 +17,8 @@ from optax_kt import theory
 from tests import checkpoints
 from tests.optimizers import path, step
 
+pytestmark = pytest.mark.optimised  # Users get fused multiply-adds, which round differently.
+
 LANES, ROUNDS, SIZE = 200, 150, 3
 FLAGS = ("clipped", "skipped", "capped", "half_precision", "long_run")
 

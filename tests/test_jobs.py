@@ -53,13 +53,21 @@ VARIANTS = [
     (jobs.wandering_target, {"features": 50, "batch": 8, "pace": 0.003}, 1.5),
 ]
 
+# These take longer to run than to compile.
+LONG = [jobs.bfloat16_long_run, jobs.bias_before_batch_norm]
+
+
+def case_of(job, *more):
+    marks = [pytest.mark.optimised] if job in LONG else []
+    return pytest.param(job, *more, id=job.__name__, marks=marks)
+
 
 def adam(steps):
     return optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, steps // 20, steps))
 
 
 @each(PRESETS)
-@pytest.mark.parametrize("job", LIMITS, ids=lambda job: job.__name__)
+@pytest.mark.parametrize("job", [case_of(job) for job in LIMITS])
 def test_job(job, name):
     limit = LIMITS[job]
     limit = limit[name.removesuffix("-horizon")] if isinstance(limit, dict) else limit
@@ -72,7 +80,7 @@ def compiled(job, make, **sizes):
 
 
 @each(PRESETS)
-@pytest.mark.parametrize(("job", "sizes", "limit"), VARIANTS, ids=[v[0].__name__ for v in VARIANTS])
+@pytest.mark.parametrize(("job", "sizes", "limit"), [case_of(*variant) for variant in VARIANTS])
 def test_job_at_other_sizes_seeds_and_scales(job, sizes, limit, name):
     @given(seed=st.integers(1, 10_000), exponent=st.floats(-8, 8))
     @settings(max_examples=4, phases=["generate"])
