@@ -7,6 +7,7 @@ nav:
   - Getting started: index.md
   - Choosing an optimizer: choosing.md
   - Moving from Adam: from-adam.md
+  - Inside other libraries: hosts.md
   - How the step size is found: step-size.md
   - Averaging, constraints and experts: wrappers.md
   - Tracking a moving target: tracking.md

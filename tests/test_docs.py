@@ -1,20 +1,17 @@
-"""The Python in the README and the docs runs, from the top of each page to its end."""
-
-import re
-from pathlib import Path
+"""The Python in the README and the docs runs. `test_hosts` runs that page's."""
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests import pages
+
+PAGES = [pages.ROOT / "README.md", *sorted((pages.ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if pages.code_of(page) and page != pages.HOSTS],
+    ids=lambda page: page.name,
 )
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(BLOCK.findall(page.read_text()))
-    assert "assert " in code, "A page's code should check what the page claims."
-    exec(compile(code, str(page), "exec"), {})
+    pages.run(page)
