@@ -1,4 +1,4 @@
-"""Trains a digit classifier with no learning rate, beside Adam at several rates.
+"""Trains an autoencoder once with no learning rate, and with Adam at each of seven rates.
 
 Data: Alpaydin and Kaynak's 8x8 handwritten digits (UCI), as shipped in scikit-learn.
 """
@@ -17,82 +17,80 @@ from tqdm import tqdm
 
 import optax_kt
 
-WIDTHS = (64, 64, 10)
+WIDTHS = (64, 48, 12, 48, 64)
 BATCH = 64
-ADAM_RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
+ADAM_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)
 
 Params = list[dict[str, jax.Array]]
-Data = tuple[np.ndarray, np.ndarray]
 
 
 def initial_params() -> Params:
     rng = np.random.default_rng(0)
     return [
-        {"weight": jnp.array(rng.normal(size=(m, n)) / m**0.5), "bias": jnp.zeros(n)}
+        {"kernel": jnp.array(rng.normal(size=(m, n)) / m**0.5), "bias": jnp.zeros(n)}
         for m, n in pairwise(WIDTHS)
     ]
 
 
-@jax.jit
-def loss_and_accuracy(params: Params, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+def loss(params: Params, images: jax.Array) -> jax.Array:
+    """The squared error of an image after it has been squeezed through the narrowest layer."""
+    x = images
     for layer in params[:-1]:
-        x = jax.nn.relu(x @ layer["weight"] + layer["bias"])
-    logits = x @ params[-1]["weight"] + params[-1]["bias"]
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
-    return loss, jnp.mean(logits.argmax(-1) == y)
+        x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
+    rebuilt = x @ params[-1]["kernel"] + params[-1]["bias"]
+    return jnp.sum((rebuilt - images) ** 2, axis=1).mean()
 
 
-def train(
-    name: str, optimizer: optax.GradientTransformation, data: Data, held_out: Data, steps: int
-) -> np.ndarray:
-    """The held-out loss and accuracy after each step."""
-
-    @jax.jit
-    def step(params: Params, state: optax.OptState, x: jax.Array, y: jax.Array) -> tuple:
-        gradients, _ = jax.grad(loss_and_accuracy, has_aux=True)(params, x, y)
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state
+def train(optimizer: optax.GradientTransformation, images: jax.Array, steps: int) -> Params:
+    def step(carry: tuple, rows: jax.Array) -> tuple[tuple, None]:
+        params, state = carry
+        updates, state = optimizer.update(jax.grad(loss)(params, images[rows]), state, params)
+        return (optax.apply_updates(params, updates), state), None
 
     params = initial_params()
-    state = optimizer.init(params)
-    x, y = data
-    history = []
-    for rows in tqdm(np.random.default_rng(0).integers(len(x), size=(steps, BATCH)), desc=name):
-        params, state = step(params, state, x[rows], y[rows])
-        history.append(loss_and_accuracy(optax_kt.eval_params(state, params), *held_out))
-    return np.array(history)
+    batches = np.random.default_rng(0).integers(len(images), size=(steps, BATCH))
+    (params, state), _ = jax.lax.scan(step, (params, optimizer.init(params)), batches)
+    return optax_kt.eval_params(state, params)
 
 
-def main(steps: int = 500) -> dict[str, np.ndarray]:
-    x, y = load_digits(return_X_y=True)
-    x, x_held_out, y, y_held_out = train_test_split(x / 16, y, test_size=0.3, random_state=0)
-
-    optimizers = {"kt": optax_kt.kt(), "auto": optax_kt.auto(total_steps=steps)}
-    for rate in ADAM_RATES:
-        schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps)
-        optimizers[f"Adam {rate:g}"] = optax.adam(schedule)
-    histories = {
-        name: train(name, optimizer, (x, y), (x_held_out, y_held_out), steps)
-        for name, optimizer in optimizers.items()
-    }
-
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    print(f"\n{'Held out':<12} {'loss':>6} {'accuracy':>9}")
-    for name, history in histories.items():
-        loss, accuracy = history.T
-        print(f"{name:<12} {loss[-1]:6.3f} {accuracy[-1]:9.1%}")
-        style = {"linewidth": 0.8, "alpha": 0.7} if "Adam" in name else {"zorder": 3}
-        left.semilogy(loss, label=name, **style)
-        right.semilogy(100 * (1 - accuracy), **style)
-    left.set(xlabel="step", ylabel="held-out loss")
-    right.set(xlabel="step", ylabel="held-out error (%)")
-    figure.suptitle("Digits: kt and auto untuned; Adam with warm-up and cosine decay")
-    figure.legend(loc="outside right center")
+def plot(auto_loss: float, adam_losses: dict[float, float]) -> None:
+    figure, axes = plt.subplots(figsize=(6.5, 4), layout="constrained")
+    axes.loglog(*zip(*adam_losses.items(), strict=True), "o-", label="Adam, one run at each rate")
+    axes.axhline(auto_loss, color="C1", linewidth=2.5, label="optax_kt.auto, one run and no rate")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}")
+    axes.set(
+        title="An autoencoder for handwritten digits",
+        xlabel="Adam's peak learning rate (with warm-up and cosine decay)",
+        ylabel="final held-out loss (lower is better)",
+    )
+    axes.legend(loc="upper center")
     Path("output").mkdir(exist_ok=True)
     figure.savefig("output/quickstart.png", dpi=150)
     plt.close(figure)
+
+
+def main(steps: int = 1000) -> tuple[float, dict[float, float]]:
+    images, held_out = map(jnp.array, train_test_split(load_digits().data / 16, random_state=0))
+
+    def final_loss(optimizer: optax.GradientTransformation) -> jax.Array:
+        return loss(train(optimizer, images, steps), held_out)
+
+    @jax.jit
+    def adam_loss(rate: float) -> jax.Array:
+        shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 10, steps)
+        return final_loss(optax.adam(lambda count: rate * shape(count)))
+
+    print("Training with optax_kt.auto")
+    auto_loss = float(final_loss(optax_kt.auto(total_steps=steps)))
+    adam_losses = {rate: float(adam_loss(rate)) for rate in tqdm(ADAM_RATES, desc="Tuning Adam")}
+
+    print(f"\nHeld-out loss after {steps} steps\n{'auto':<12} {auto_loss:6.3f}")
+    for rate, value in adam_losses.items():
+        print(f"Adam {rate:<7g} {value:6.3f}")
+    plot(auto_loss, adam_losses)
     print("Saved output/quickstart.png")
-    return {name: history[-1] for name, history in histories.items()}
+    return auto_loss, adam_losses
 
 
 if __name__ == "__main__":

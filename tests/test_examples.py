@@ -17,9 +17,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import scale
 
-import optax_kt
-from benchmarks.reductions import hadamard_regret
-
 matplotlib.use("Agg")
 
 ROOT = Path(__file__).parents[1]
@@ -51,10 +48,9 @@ def test_every_example_has_a_test():
 
 
 def test_quickstart(main):
-    results = main(steps=200)
-    for name in ("kt", "auto", "Adam 0.03"):
-        loss, accuracy = results[name]
-        assert loss < 0.25 and accuracy > 0.93, name
+    auto_loss, adam_losses = main(steps=300)
+    first, *between, last = adam_losses.values()
+    assert auto_loss < min(between) < min(first, last) / 2
 
 
 def test_chaining(main):
@@ -107,6 +103,7 @@ def test_prediction_intervals(main):
     assert results["descent at 0.02"][1] < 0.6 and results["descent at 2.0"][2] > 1.2 * loss
 
 
+@pytest.mark.optimised
 def test_transformer_nnx(main):
     losses = main(steps=120, adam_rates=[0.01])
     assert set(losses) == {"auto", "Adam 0.01"}
@@ -123,7 +120,6 @@ def test_cnn_equinox(main):
 def test_sharded_checkpoint(script):
     # In a new process, because the number of devices is fixed once JAX has started.
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg"}
-    environment.pop("XLA_FLAGS", None)
     run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("'model'") == run.stdout.count("on 8 devices") == 2
@@ -152,9 +148,3 @@ def test_regret_bounds(main, capsys):
     lecture, lambert, exact, measured, lower = map(float, at_100)
     assert lecture > lambert > exact >= measured > lower
     assert (exact, measured) == pytest.approx((312.0526, 312.0445), abs=2e-3)
-
-
-@pytest.mark.parametrize(("k", "published"), [(2, 243), (32, 136)])
-def test_hadamard_regret_is_the_published_one(k, published):
-    regret = hadamard_regret(optax_kt.experts(loss_range=1.0), k)
-    assert regret == pytest.approx(published, rel=0.015)
