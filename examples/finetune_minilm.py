@@ -35,7 +35,9 @@ def docstrings() -> tuple[np.ndarray, np.ndarray]:
     labels = {}
     for label, package in enumerate(PACKAGES):
         for file in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
-            nodes = (n for n in ast.walk(ast.parse(file.read_bytes())) if type(n) is ast.FunctionDef)
+            nodes = (
+                n for n in ast.walk(ast.parse(file.read_bytes())) if type(n) is ast.FunctionDef
+            )
             labels |= {text[:100]: label for text in map(ast.get_docstring, nodes) if text}
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokens = np.zeros((len(labels), LENGTH), np.int32)

@@ -97,7 +97,10 @@ def state_bytes(state):
 
 
 @given(
-    width=st.integers(300, 9000), ratio=st.floats(0.25, 4), depth=st.integers(40, 80), stack=st.booleans()
+    width=st.integers(300, 9000),
+    ratio=st.floats(0.25, 4),
+    depth=st.integers(40, 80),
+    stack=st.booleans(),
 )
 @settings(max_examples=5)
 def test_every_large_matrix_has_factors_within_16_bytes(width, ratio, depth, stack):
@@ -110,7 +113,9 @@ def test_every_large_matrix_has_factors_within_16_bytes(width, ratio, depth, sta
 
 def test_stacking_and_unstacking_are_inverse_also_with_padding():
     shapes = [{"weight": (2, 3, 4), "bias": (2, 3)}] * 2 + [{"kernel": (601, 3), "bias": (3,)}]
-    leaves = [np.random.default_rng(0).normal(size=x.shape) for x in jax.tree.leaves(abstract(shapes))]
+    leaves = [
+        np.random.default_rng(0).normal(size=x.shape) for x in jax.tree.leaves(abstract(shapes))
+    ]
     restored = {}
     for batch in _layout.batches(abstract(shapes), ()).values():
         restored |= _kronecker.unstack(batch, _kronecker.stack(batch, dict(enumerate(leaves))))
@@ -121,7 +126,9 @@ def test_stacking_and_unstacking_are_inverse_also_with_padding():
 
 def last_step(gradients, **options):
     start = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:]), gradients)
-    points, _ = jax.jit(lambda g: path(optax_kt.kronecker_direction(**options), start, g))(gradients)
+    points, _ = jax.jit(lambda g: path(optax_kt.kronecker_direction(**options), start, g))(
+        gradients
+    )
     return jax.tree.map(lambda leaf: leaf[-1] - leaf[-2], points)
 
 
@@ -193,7 +200,9 @@ def test_a_long_side_is_whitened_in_blocks():
 @pytest.mark.parametrize("rank", [0, 3, 9])
 def test_the_power_step_is_the_qr_of_the_sorted_columns(dtype, rank):
     rng = np.random.default_rng(rank)
-    vectors = rng.normal(size=(9, 4 * rank, 2)).view(complex)[..., 0] * (np.arange(9) < rank)[:, None]
+    vectors = (
+        rng.normal(size=(9, 4 * rank, 2)).view(complex)[..., 0] * (np.arange(9) < rank)[:, None]
+    )
     vectors = vectors if dtype == np.complex64 else vectors.real
     covariance = vectors @ vectors.conj().T
     basis = np.array(jax.jit(power_step)(1e-25 * covariance.astype(dtype)))

@@ -146,10 +146,14 @@ def test_large_factors_are_split_and_give_the_steps_of_one_device(kind, axes):
     def run(mesh):
         rng, update = np.random.default_rng(0), jax.jit(opt.update)
         shardings = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
-        first = state = opt.init(jax.device_put({k: np.zeros(s) for k, s in shapes.items()}, shardings))
+        first = state = opt.init(
+            jax.device_put({k: np.zeros(s) for k, s in shapes.items()}, shardings)
+        )
         for _ in range(6):
             gradients = {name: rng.normal(size=shape) for name, shape in shapes.items()}
-            steps, state = jax.block_until_ready(update(jax.device_put(gradients, shardings), state))
+            steps, state = jax.block_until_ready(
+                update(jax.device_put(gradients, shardings), state)
+            )
         for old, new in zip(*map(jax.tree.leaves, (first, state)), strict=True):
             assert old.size < 1000 or new.sharding.is_equivalent_to(old.sharding, old.ndim)
         return jax.device_get(steps), state

@@ -55,7 +55,9 @@ def race(
     winners: dict[str, _Runner] = {}
     for fraction in FRACTIONS:
         attempt = _Runner(task, method, round(fraction * task.steps), 1.0)
-        winners = {n: attempt for n, rival in rivals.items() if attempt.loss <= rival.loss} | winners
+        winners = {
+            n: attempt for n, rival in rivals.items() if attempt.loss <= rival.loss
+        } | winners
         if len(winners) == len(rivals):
             break
     pairs = {name: (rival, winners.get(name, attempt)) for name, rival in rivals.items()}

@@ -46,7 +46,9 @@ def fine_tuning(optimizers: dict[str, optax.GradientTransformation]) -> dict[str
         return jax.jit(step, donate_argnums=0)
 
     steps = {name: program(opt) for name, opt in optimizers.items()}
-    carries = {n: (jax.tree.map(jnp.array, start), opt.init(start)) for n, opt in optimizers.items()}
+    carries = {
+        n: (jax.tree.map(jnp.array, start), opt.init(start)) for n, opt in optimizers.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in optimizers}
     for key in jax.random.split(jax.random.key(1), WARM_UP + STEPS):
         rows = jax.random.randint(key, (TOKENS // LENGTH,), 0, len(labels))

@@ -85,7 +85,10 @@ def entries(vector: jax.Array) -> list[jax.Array]:
 
     It then compiles one kernel for all leaves of a shape, and not one for each constant index.
     """
-    return [jax.lax.dynamic_index_in_dim(vector, i, keepdims=False, allow_negative_indices=False) for i in _indices(len(vector))]
+    return [
+        jax.lax.dynamic_index_in_dim(vector, i, keepdims=False, allow_negative_indices=False)
+        for i in _indices(len(vector))
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,9 +1,12 @@
 """The steps that the presets bet on: guarded momentum, whitened by entry or by matrix."""
 
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_kt._internal import _leaves, _reduce
@@ -82,23 +85,34 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         # Each layer keeps its own time, so one that starts late or pauses takes no giant step.
         age = jnp.where(active, optax.safe_increment(state.age), state.age)
         time = jnp.maximum(age, 1).astype(layers.dtype)
-        first_weight = jnp.maximum(1 / time, _RAMP / (time + 2 * _RAMP)).clip(1 - _MOMENTUM)
+        batches = {} if overrides is None else _layout.batches(gradients, overrides)
+        ramp = jnp.where(_whitened_vectors(batches, len(leaves)), 0, _RAMP / (time + 2 * _RAMP))
+        first_weight = jnp.maximum(ramp, (1 - _MOMENTUM) / (1 - _MOMENTUM**time))
         # A short, fixed window would forget rare large gradients, and so move the optimum.
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
 
         momenta = jax.tree.leaves(state.first_moment)
-        momenta = list(map(_advance, leaves, momenta, *map(_leaves.entries, (first_weight, negligible))))
+        momenta = list(
+            map(_advance, leaves, momenta, *map(_leaves.entries, (first_weight, negligible)))
+        )
         ahead = [
             (1 - _LOOKAHEAD) * m + _LOOKAHEAD * g for m, g in zip(momenta, leaves, strict=True)
         ]
-        if overrides is not None:
-            batches, mean_square = _layout.batches(gradients, overrides), None
+        if factored:
+            mean_square = None
             clocks = map(_leaves.entries, (weight, time))
             given = _kronecker.Leaves(leaves, ahead, *clocks)
             steps, factors = _kronecker.whiten(batches, given, state.factors, state.count)
         else:
             news = map(_reduce.real_product, leaves, leaves)
-            squares = list(map(_eigenbasis.blend, jax.tree.leaves(state.mean_square), news, _leaves.entries(weight)))
+            squares = list(
+                map(
+                    _eigenbasis.blend,
+                    jax.tree.leaves(state.mean_square),
+                    news,
+                    _leaves.entries(weight),
+                )
+            )
             steps, factors = list(map(_eigenbasis.adam_step, ahead, squares)), None
             mean_square = jax.tree.unflatten(structure, squares)
         # The bases mix entries, but a frozen or unused weight must stay where it is.
@@ -111,6 +125,14 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _whitened_vectors(batches: dict[str, list[_layout.Matrix]], leaves: int) -> np.ndarray:
+    """Which leaves they are. Their steps are nearly Newton's, and too rash with less momentum."""
+    found = np.zeros(leaves, bool)
+    for matrix in itertools.chain(*batches.values()):
+        found[matrix.positions()] = matrix.factor_entries() > 0 and 1 in map(math.prod, matrix.cuts)
+    return found
 
 
 @jax.jit

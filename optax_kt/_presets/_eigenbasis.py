@@ -82,7 +82,8 @@ def relative(energy: jax.Array) -> jax.Array:
 
 
 def _whitening(energy: jax.Array) -> jax.Array:
-    return 1 / (relative(energy) + _WHITENING_DAMPING)
+    """Half-way only: in full, the two sides of a sparse gradient drive each other apart."""
+    return jax.lax.rsqrt(relative(energy) + _WHITENING_DAMPING)
 
 
 def outer(rows: jax.Array, columns: jax.Array) -> jax.Array:
@@ -126,7 +127,7 @@ def learn(gradient: jax.Array, factors: Factors, weight: jax.Array) -> Factors:
     def advance(side: int, factor: Factor) -> Factor:
         if factor.covariance is None:
             return factor._replace(energy=energies[side])
-        scale = jnp.expand_dims(jnp.sqrt(jnp.sqrt(_whitening(energies[1 - side]))), 1 + side)
+        scale = jnp.expand_dims(jnp.sqrt(_whitening(energies[1 - side])), 1 + side)
         vectors = rotated * scale.astype(rotated.dtype)
         vectors, _ = _placement.for_product(vectors, factor.covariance, side)
         vectors = _in_blocks(vectors, factor.covariance, side)

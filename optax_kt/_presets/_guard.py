@@ -64,7 +64,9 @@ def made_finite(
     surveys = [_reduce.survey(leaf, anchor) for leaf in jax.tree.leaves(gradients)]
     if not surveys:
         return gradients, state.bound, state
-    skipped, sizes = map(_leaves.as_vector, zip(*surveys, strict=True), (jnp.int32, state.bound.dtype))
+    skipped, sizes = map(
+        _leaves.as_vector, zip(*surveys, strict=True), (jnp.int32, state.bound.dtype)
+    )
     seen = _tally.empty()._replace(skipped=skipped.sum(dtype=jnp.int32))
     tally = _tally.add(state.tally, [seen])
     return jax.tree.map(_reduce.finite_part, gradients), sizes, state._replace(tally=tally)

@@ -130,7 +130,7 @@ def _whiten(
     batches: dict[str, list[Matrix]], leaves: Leaves, factors: dict, count: jax.Array
 ) -> tuple[list, dict]:
     def gather(batch: list[Matrix], arrays: list, zero: jax.Array | None) -> jax.Array:
-        places = (leaf.position for m in batch for leaf in (m.kernel, m.bias) if leaf)
+        places = (position for matrix in batch for position in matrix.positions())
         return stack(batch, {i: _wait(arrays[i], zero) for i in places})
 
     def for_each_matrix(batch: list[Matrix], scalars: list) -> jax.Array:
@@ -143,7 +143,9 @@ def _whiten(
         gradient = gather(batch, leaves.gradients, turn)
         advanced[name] = sides = _learn(gradient, factors[name], weight, _wait(count, turn))
         learned = _zero_after([side.covariance for side in sides])
-        step = _step(gather(batch, leaves.momenta, turn if learned is None else learned), sides, age)
+        step = _step(
+            gather(batch, leaves.momenta, turn if learned is None else learned), sides, age
+        )
         steps |= unstack(batch, step)
         turn = _zero_after(step) if step.size >= _LARGE else turn
     return [steps[position] for position in range(len(steps))], advanced

@@ -52,6 +52,9 @@ class Matrix(NamedTuple):
         """Of the stack, the inputs and the outputs."""
         return _sizes(self.kernel, self.axes)
 
+    def positions(self) -> list[int]:
+        return [leaf.position for leaf in (self.kernel, self.bias) if leaf]
+
     def factor_entries(self) -> int:
         return self.sizes()[0] * sum(count * n * n for count, n in self.cuts if n > 1)
 

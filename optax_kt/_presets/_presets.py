@@ -1,7 +1,8 @@
 """Optimizers that need no settings: a direction, and a bet on each layer's step size."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Never
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,9 @@ from optax_kt._presets._weight_decay import decay_weights, with_decay_rates
 
 _DECAY_SHARE = 0.7
 _WARM_UP = 20
+
+_Settings = ParamSpec("_Settings")
+_Result = TypeVar("_Result")
 
 
 class PresetState(NamedTuple):
@@ -43,8 +47,25 @@ class PresetState(NamedTuple):
         return jax.tree.map(offset, tail.gap, watch.previous, params_like(tail.gap))
 
 
+def _without_a_rate(preset: Callable[_Settings, _Result]) -> Callable[_Settings, _Result]:
+    """Explains what is wrong with a learning rate that was given by habit."""
+
+    @functools.wraps(preset)
+    def checked(*args: _Settings.args, **kwargs: _Settings.kwargs) -> _Result:
+        if args or "learning_rate" in kwargs:
+            name, rate = preset.__name__, kwargs.get("learning_rate", *args[:1])
+            raise TypeError(
+                f"`{name}` finds its own learning rate, but got {rate!r}. Call `{name}()`, or "
+                f"`{name}(total_steps=...)` for a run of known length. `max_step_size` caps the rate."
+            )
+        return preset(*args, **kwargs)
+
+    return checked
+
+
+@_without_a_rate
 def auto(
-    *no_learning_rate: Never,
+    *,
     total_steps: ArrayLike | None = None,
     weight_decay: ArrayLike | optax.Schedule = 0.0,
     mask: Any = None,
@@ -56,7 +77,6 @@ def auto(
     Guarantee: none. docs/benchmarks.md measures it.
 
     Args:
-        *no_learning_rate: Nothing. A rate given by habit is an error.
         total_steps: The length of the run. The steps then decay linearly over its last 70%;
             after it, all updates are zero. With `None`, the run may have any length, and
             `eval_params` averages the recent parameters as far as that lowers the loss.
@@ -83,12 +103,14 @@ def auto(
         >>> print(optax_kt.eval_params(state, x).round(1))
         [  3. -40.]
     """
-    _refuse_rate("auto", no_learning_rate)
-    return _preset(_layout.as_overrides(dimension_numbers), total_steps, weight_decay, mask, max_step_size)
+    return _preset(
+        _layout.as_overrides(dimension_numbers), total_steps, weight_decay, mask, max_step_size
+    )
 
 
+@_without_a_rate
 def kt_adam(
-    *no_learning_rate: Never,
+    *,
     total_steps: ArrayLike | None = None,
     weight_decay: ArrayLike | optax.Schedule = 0.0,
     mask: Any = None,
@@ -109,7 +131,6 @@ def kt_adam(
         >>> print(optax_kt.eval_params(state, x).round(1))
         [  3. -40.]
     """
-    _refuse_rate("kt_adam", no_learning_rate)
     return _preset(None, total_steps, weight_decay, mask, max_step_size)
 
 
@@ -135,14 +156,6 @@ def kronecker_direction(*, dimension_numbers: Any = None) -> optax.GradientTrans
         Adam in these bases is SOAP (Vyas et al., 2024).
     """
     return _adapters.compiled(_build_direction, _layout.as_overrides(dimension_numbers))
-
-
-def _refuse_rate(name: str, positional: tuple) -> None:
-    if positional:
-        raise TypeError(
-            f"`{name}` finds its own learning rate, but got {positional[0]!r}. Call `{name}()`, or "
-            f"`{name}(total_steps=...)` if the run's length is known. `max_step_size` caps the rate."
-        )
 
 
 def _build_direction(overrides: _layout.Overrides) -> optax.GradientTransformationExtraArgs:
@@ -203,7 +216,13 @@ def _build(
         opt = watched(tail_averaged(bettors(base, _prior.first_bet, None, ceiling, habits)))
     else:
         opt = watched(
-            bettors(base, _prior.first_bet, decay, ceiling, Habits(_warm_up, lean, _fall, takes_sizes=True))
+            bettors(
+                base,
+                _prior.first_bet,
+                decay,
+                ceiling,
+                Habits(_warm_up, lean, _fall, takes_sizes=True),
+            )
         )
 
     def wrap(watch: WatchState) -> PresetState:

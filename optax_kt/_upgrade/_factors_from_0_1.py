@@ -67,7 +67,9 @@ def migrate(
             factors = _read(saved.at("factors", name), row, square)
             bases = [factor.basis for factor in factors]
             block.write(_eigenbasis.rotate(block.matrix(first), *bases, back=True), first)
-            block.write(_eigenbasis.rotate(square, *map(_eigenbasis.shares, bases), back=True), second)
+            block.write(
+                _eigenbasis.rotate(square, *map(_eigenbasis.shares, bases), back=True), second
+            )
             lengths = lengths.at[np.array(block.members())].set(_old_boost(factors))
             old[block.kernel] = block, factors
 
@@ -85,10 +87,11 @@ def migrate(
             position = matrix.kernel.position
             if position in old and _is_read_as(matrix, *old[position]):
                 kept = tuple(_scaled(f, scales[position] ** 2) for f in old[position][1])
-                sides = jax.tree.map(lambda all_, one, row=row: all_.at[row].set(one[0]), sides, kept)
+                sides = jax.tree.map(
+                    lambda all_, one, row=row: all_.at[row].set(one[0]), sides, kept
+                )
             else:
-                places = [leaf.position for leaf in (matrix.kernel, matrix.bias) if leaf]
-                lengths = lengths.at[np.array(places)].multiply(_RELEARNING_RATE)
+                lengths = lengths.at[np.array(matrix.positions())].multiply(_RELEARNING_RATE)
         carried[name] = sides
     return first, carried, lengths
 
