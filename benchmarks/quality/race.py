@@ -1,9 +1,9 @@
 """Steps and seconds that `auto` needs to reach a rival's final loss. Run on an idle machine.
 
 `auto` gets ever longer runs, each with its own `total_steps`, until its mean loss over the seeds is
-no higher than any rival's. A rival is timed at its best rate alone, as if tuning were free. The runs
-that count are then timed in turns. Seconds are the median and include one evaluation; compilation
-is timed apart.
+no higher than any rival's. A rival is timed at its best rate alone, as if tuning were free. The
+runs that count are then timed in turns. Seconds are the median and include one evaluation;
+compilation is timed apart.
 """
 
 import time

@@ -137,7 +137,8 @@ def _whiten(
         own = jnp.stack([scalars[matrix.kernel.position] for matrix in batch])
         return jnp.repeat(own, batch[0].sizes()[0])
 
-    steps, advanced, turn = {}, {}, None
+    steps: dict[int, jax.Array] = {}
+    advanced, turn = {}, None
     for name, batch in batches.items():
         weight, age = (for_each_matrix(batch, clock) for clock in (leaves.weights, leaves.ages))
         gradient = gather(batch, leaves.gradients, turn)

@@ -85,9 +85,11 @@ def as_overrides(dimension_numbers: Any) -> Overrides:
 
 
 def _overridden(tree: Tree, overrides: Overrides) -> list[View]:
-    given = dict(as_overrides(overrides(tree)) if callable(overrides) else overrides)
+    resolved: Any = as_overrides(overrides(tree)) if callable(overrides) else overrides
+    given = dict(resolved)
     nodes = jax.tree.leaves_with_path(tree, lambda x: x is None or isinstance(x, optax.MaskedNode))
-    for path in given.keys() - {path[:n] for path, _ in nodes for n in range(len(path) + 1)}:
+    known = {place[:n] for place, _ in nodes for n in range(len(place) + 1)}
+    for path in given.keys() - known:
         raise ValueError(
             f"`dimension_numbers{jax.tree_util.keystr(path)}` matches no parameter. Give a tree "
             "like `params` or a prefix of it, or a function that returns one."
@@ -102,8 +104,8 @@ def _overridden(tree: Tree, overrides: Overrides) -> list[View]:
         stack = tuple(axis for axis in range(rank) if axis not in inputs + outputs)
         if sorted(stack + inputs + outputs) != list(range(rank)):
             raise ValueError(
-                f"`dimension_numbers` gives the axes {sides} to `params{jax.tree_util.keystr(path)}`"
-                f", of shape {view.kernel.shape}. Name each axis at most once, and no others."
+                f"`params{jax.tree_util.keystr(path)}` has shape {view.kernel.shape}, but its "
+                f"`dimension_numbers` are {sides}. Name each axis at most once, and no others."
             )
         return view._replace(axes=Axes(stack, inputs, outputs))
 
@@ -175,7 +177,8 @@ def describe(params: Tree, *, dimension_numbers: Any = None) -> str:
 
     Examples:
         >>> import jax.numpy as jnp, optax_kt
-        >>> params = {"experts": jnp.zeros((8, 64, 1024)), "w": jnp.zeros((64, 8)), "b": jnp.zeros(8)}
+        >>> params = {"w": jnp.zeros((64, 8)), "b": jnp.zeros(8)}
+        >>> params["experts"] = jnp.zeros((8, 64, 1024))
         >>> print(optax_kt.describe(params))
         leaf     shape          stack  inputs  outputs   bias
         experts  (8, 64, 1024)  8      64      8 of 128  -

@@ -73,7 +73,7 @@ def by_the_compiler(function: Callable, results_like: Tree) -> Callable:
     specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, results_like)
 
     def call(*args: Tree) -> Tree:
-        with jax.sharding.use_abstract_mesh(mesh):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return jax.sharding.auto_axes(function, out_sharding=specs)(*args)
 
     return call

@@ -56,7 +56,7 @@ def _without_a_rate(preset: Callable[_Settings, _Result]) -> Callable[_Settings,
             name, rate = preset.__name__, kwargs.get("learning_rate", *args[:1])
             raise TypeError(
                 f"`{name}` finds its own learning rate, but got {rate!r}. Call `{name}()`, or "
-                f"`{name}(total_steps=...)` for a run of known length. `max_step_size` caps the rate."
+                f"`{name}(total_steps=...)` if the length is known. `max_step_size` caps the rate."
             )
         return preset(*args, **kwargs)
 
@@ -118,8 +118,8 @@ def kt_adam(
 ) -> optax.GradientTransformationExtraArgs:
     """The light sibling of `auto`: the same bets, on Adam's direction, `-m / sqrt(v)`.
 
-    The arguments are those of `auto`, without `dimension_numbers`. The state takes 17 bytes for each
-    float32 parameter with `total_steps`, and 21 without. Guarantee: none.
+    The arguments are those of `auto`, without `dimension_numbers`. The state takes 17 bytes for
+    each float32 parameter with `total_steps`, and 21 without. Guarantee: none.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_kt

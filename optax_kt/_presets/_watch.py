@@ -1,5 +1,6 @@
 """Sees what became of each update, so that no bettor is paid for a move that never happened."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -137,6 +138,12 @@ def _split(gradients: Tree, state: WatchState, params: Tree) -> list[_Leaf]:
     return list(map(_Leaf, leaves, given, *kept, _leaves.entries(state.edge)))
 
 
+def _trees(like: Tree, results: Iterable[tuple]) -> list[Tree]:
+    """A tree for each part of the leaves' results."""
+    structure = jax.tree.structure(like)
+    return [jax.tree.unflatten(structure, part) for part in zip(*results, strict=True)]
+
+
 @jax.jit
 def _survey(leaf: _Leaf, had_params: jax.Array, anchor: jax.Array) -> tuple[jax.Array, ...]:
     """Which entries are held; the non-finite ones' count, any at the edge, and the largest."""
@@ -161,7 +168,7 @@ def _see(leaf: _Leaf, held: jax.Array, skipped: jax.Array, had_params: jax.Array
 
 @jax.jit
 def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[Tree, Sighting, WatchState]:
-    leaves, tree = _split(gradients, state, params), jax.tree.structure(gradients).unflatten
+    leaves = _split(gradients, state, params)
     surveys = (_survey(leaf, state.has_params, state.size) for leaf in leaves)
     held, *columns = zip(*surveys, strict=True)
     dtype = state.edge.dtype
@@ -169,10 +176,10 @@ def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[Tree, Sight
     invalid = counts.sum(dtype=jnp.int32)
     skipped = (invalid > 0) & (state.failures < _PATIENCE)
     views = (_see(*pair, skipped, state.has_params) for pair in zip(leaves, held, strict=True))
-    seen, again, moved = map(tree, zip(*views, strict=True))
+    seen, again, moved = _trees(gradients, views)
     sighting = Sighting(
         moved=moved,
-        held=tree(held),
+        held=jax.tree.unflatten(jax.tree.structure(gradients), held),
         sizes=jnp.where(skipped, 0, sizes),
         gradients=again,
         skipped=skipped,
@@ -217,6 +224,6 @@ def _answer(
     flags = seen.skipped, state.failures >= _RETREAT, state.has_params
     leaves = _split(gradients, state, params), jax.tree.leaves(moves), jax.tree.leaves(seen.held)
     answers = (_pass_on(*parts, *flags) for parts in zip(*leaves, strict=True))
-    moves, previous, pushed = map(jax.tree.structure(moves).unflatten, zip(*answers, strict=True))
+    moves, previous, pushed = _trees(moves, answers)
     has_params = jnp.array(params is not None)
     return moves, state._replace(previous=previous, pushed=pushed, has_params=has_params)
