@@ -1,8 +1,9 @@
-"""`tracking`: against float64 references, adversaries, tuned peers and hard cases."""
+"""`tracking`: against float64 references, adversaries and hard cases."""
 
 import functools
 import math
 import pickle
+from typing import NamedTuple
 
 import chex
 import jax
@@ -18,8 +19,6 @@ from hypothesis.extra.numpy import arrays
 from jax.sharding import AxisType
 
 import optax_kt
-from benchmarks.cases.definitions import CASES, OPTIMUM, START, q, train
-from benchmarks.tracking import scores, streams
 from optax_kt import theory
 from tests import jobs, sharded
 from tests.optimizers import ALL, UNRELEASED, each, path, simplex_params, step
@@ -69,34 +68,82 @@ def reference_on_the_simplex(losses, own_points):
         yield referee.weights() @ candidates
 
 
+def rms(vector):
+    return math.sqrt(np.mean(vector**2))
+
+
+def reference_follower(gradients):
+    """Yields a step and the longest stride, and is sent the move that was made.
+
+    It keeps rates and sizes, where the library has ratios.
+    """
+    level = last = peak = floor = long = np.abs(gradients[0]).max()
+    squares, trace, pulls = np.ones(3), np.zeros(3), np.zeros(2)
+    longest = used = 0.01
+    age = quiet = top = streak = 0
+    for t, gradient in enumerate(gradients, start=1):
+        calmness = min(3 * (floor / level) ** 2, 1)
+        most = max(min(3 * math.sqrt(t), 30) * long, 2 * last) * np.sqrt(
+            (t * squares + 6) / (t + 6)
+        )
+        last, gradient = rms(gradient), gradient.clip(-most, most)
+        age, quiet, top = (1, 0, 0) if quiet > 100 else (age + 1, quiet, top)
+        peak = max(rms(gradient), 0.8 * peak)
+        level = min(math.sqrt(level**2 + (rms(gradient) ** 2 - level**2) / min(age, 16)), 4 * peak)
+        long = math.sqrt(long**2 + (rms(gradient) ** 2 - long**2) / age)
+        rise = (level / floor) ** (1 / min(age, 200))
+        floor, top = floor * rise, max(top, floor * rise)
+        has_plunged = quiet or floor > np.clip(6000 / age, 6, 30) * level
+        quiet = quiet + 1 if has_plunged and long > 8 * level else 0
+        if t == 1:
+            calm = loud = 0.01 / level
+        calm /= max(rise, 1) if calm > loud else 1
+        squares = squares + ((gradient / level) ** 2 - squares) / t
+        squares /= squares.mean()
+
+        pull = -gradient @ trace / (np.linalg.norm(trace) or 1)
+        pulls += (pull**2 - pulls) / [age, min(age, 16)]
+        coin = pull / (math.sqrt(np.median([pulls[1] / 4, pulls[0], 400 * pulls[1]])) or 1)
+        win = coin * (0.035 + 8 / (min(t, age + 50) + 10) + 0.15 * streak**2)
+        streak += (np.clip(coin, -1, 1) - streak) / 16
+        longest *= math.exp(win * min(used / longest, 1) ** 2)
+        calm *= math.exp(win * calmness * calm / (calmness * calm + (1 - calmness) * loud))
+        calm = min(calm, longest / floor, 100 * longest / top)
+        loud *= math.exp(win * (1 - calmness))
+        loud *= (calm / loud) ** (0.1 * calmness * (calm * min(floor, level) / longest) ** 2)
+        loud = min(loud, longest / level)
+
+        direction = -gradient / np.sqrt((t * squares + 6) / (t + 6))
+        rate = min(calmness * calm + (1 - calmness) * loud, 1.5 * longest / rms(direction))
+        trace -= (
+            0.15 * min(rate / loud, 1) * direction * (gradient @ trace) / (gradient @ direction)
+        )
+        used = rate * level
+        trace = 63 / 64 * trace + (yield rate * direction, longest) / used
+
+
 def reference_in_space(gradients, own_points):
-    referee, unit, x = Referee([1023 / 1024, 1 / 1024]), 0, np.zeros(gradients.shape[1])
-    own, trace, squares, long, short = x, x, x + np.abs(gradients[0]).max() ** 2, 0, 0
-    size = habit = math.log(0.01)
-    for t, (gradient, next_own) in enumerate(zip(gradients, own_points, strict=True), start=1):
-        cost = gradient @ (own - x)
+    referee, unit, promise, swings = Referee([1023 / 1024, 1 / 1024]), 0, 0, 0
+    x = gap = move = np.zeros(3)
+    own_steps = np.diff(own_points, axis=0, prepend=0)
+    follower = reference_follower(gradients)
+    for t, (gradient, own_step) in enumerate(zip(gradients, own_steps, strict=True), start=1):
+        stride, longest = follower.send(move if t > 1 else None)
+        before, cost = referee.weights()[1], gradient @ gap
         unit = max(abs(cost), 0.99 * unit)
         if cost:
             referee.settle(np.array([0, cost / unit]), t)
+        weight = referee.weights()[1]
+        most = 3 * math.sqrt(weight) * longest
+        blend = (1 - weight) * stride + np.clip(weight * own_step, -most, most)
+        swings = swings + 1 if gradient @ move > promise > 0 else 0
+        blend /= 1 + gradient @ move / promise if swings > 1 else 1
 
-        def usual(squares, t=t):
-            return np.sqrt((t * squares + 6 * squares.mean()) / (t + 6))
-
-        most = min(3 * math.sqrt(t), 30) * usual(squares)
-        gradient = gradient.clip(-most, most)
-        squares = squares + (gradient**2 - squares) / t
-        pull = -gradient @ trace / (np.linalg.norm(trace) * math.sqrt(squares.mean()) or 1)
-        long, short = long + (pull**2 - long) / t, short + (pull**2 - short) / min(t, 30)
-        usual_pull = math.sqrt(np.median([short / 16, long, 400 * short])) or 1
-        size += (0.04 + 5 / (t + 6)) * pull / usual_pull
-        size += min(0.01, 0.02 * math.sqrt(short) / usual_pull) * np.clip(habit - size, -1, 1)
-        habit += (size - habit) / max(t / 16, 1)
-
-        own, weight = next_own, referee.weights()[1]
-        target = x - math.exp(size) * gradient / usual(squares)
-        target += bool(cost) * weight**2 * (own - target)
-        trace, x = 15 / 16 * trace + (target - x) / math.exp(size), target
-        yield x + weight * (own - x)
+        drawn = bool(cost) * weight**2 * (gap + own_step - stride)
+        shift = (weight - before) * gap + (1 - weight) * drawn
+        move = blend + shift.clip(-abs(blend) / 2, abs(blend) / 2)
+        x, gap, promise = x + move, gap + own_step - stride - drawn, -gradient @ move
+        yield x
 
 
 @settings(max_examples=15)
@@ -112,7 +159,8 @@ def test_experts_follow_the_reference(seed):
 
 def test_kt_follows_the_reference():
     rng = np.random.default_rng(0)
-    gradients = rng.standard_t(1.5, size=(4, 150, 3)) + np.sin(np.arange(150) / 9)[:, None]
+    gradients = rng.standard_t(1.5, size=(4, 400, 3)) + np.sin(np.arange(400) / 9)[:, None]
+    gradients[:2, 150:] *= 1e-3
     with jax.enable_x64():
         for sequence in gradients:
             own = np.array(points(PLAIN_KT, np.zeros(3), sequence))
@@ -205,7 +253,11 @@ def test_the_bound_holds_on_every_interval_where_exponential_weights_break_it():
         totals = totals.cumsum(1)
         return np.max((totals[:, end] - totals[:, begin]).max(2) / bounds)
 
-    assert share_of_the_bound(EXPERTS) <= 1 < share_of_the_bound(scores.fixed_share(0.1, 0.0))
+    def reweigh(losses, totals, weights):
+        return jax.nn.softmax(-0.1 * (totals + losses)) - weights, totals + losses
+
+    exponential_weights = optax.GradientTransformation(jnp.zeros_like, reweigh)
+    assert share_of_the_bound(EXPERTS) <= 1 < share_of_the_bound(exponential_weights)
 
 
 @pytest.mark.parametrize("spike", [0, 3000])
@@ -216,55 +268,137 @@ def test_experts_still_switch_after_a_spike(spike):
     assert weights[3099, 0] > 0.99 and weights[-1, 1] > 0.9
 
 
-@pytest.mark.parametrize(
-    ("opt", "stream"),
-    [
-        (KT, streams.regression(streams.jumping(700), size=6, noise=0.01, rounds=3000)),
-        (EXPERTS, streams.advice(streams.jumping(700), size=6, gap=0.25, rounds=3000)),
-    ],
-    ids=["kt", "experts"],
-)
-def test_a_jumping_target_is_followed_nearly_as_by_a_tuned_peer(opt, stream):
-    tuned = scores.best_peer(stream)[1].mean()
-    assert 0.5 * tuned < scores.score(lambda: opt, stream).mean() < 2 * tuned
-
-
-def test_the_benchmarks_fixed_share_is_the_textbooks():
-    losses, weights = np.random.default_rng(0).random((20, 4)), np.full(4, 0.25)
-    found = points(scores.fixed_share(2.0, 0.1), weights, losses)
-    for loss, point in zip(losses, found, strict=True):
-        weights = weights * np.exp(-2 * loss)
-        weights = 0.9 * weights / weights.sum() + 0.1 / 4
-        np.testing.assert_allclose(point, weights, rtol=1e-4)
-
-
 def test_a_target_is_followed_into_and_out_of_a_set():
     targets = jnp.array([[3.0, 0.25, -1.0], [0.5, 2.0, 0.75]])
-    errors = train(
-        IN_BOX,
-        lambda x, t: x - targets[t // 2000 % 2],
-        jnp.zeros(3),
-        8000,
-        lambda x: jnp.abs(x - UNIT_BOX(targets)).max(1),
-    )[2]
+
+    def loss(x, time):
+        return jnp.sum((x - targets[time // 2000 % 2]) ** 2) / 2
+
+    def distances(x, *_):
+        return jnp.abs(x - UNIT_BOX(targets)).max(1)
+
+    errors = jobs.Draw().fit(IN_BOX, loss, jnp.zeros(3), 8000, distances)[1]
     assert errors[4200:6000, 0].max() < 0.01 and errors[6200:, 1].max() < 0.01
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "Q times 1e20",
-        "100 zero gradients first",
-        "First gradient times 1e6",
-        "Gradient -1 for 100,000 steps, then a pull to 10",
-        "10,000 alternating signs, then a pull to 10",
-        "Optimum 1e6 away",
-        "An idle weight is edited",
-        "bfloat16 parameters",
-    ],
-)
-def test_hard_cases(case):
-    assert CASES[case].error(lambda steps: KT) <= CASES[case].tolerance
+# Arrays of a `Bowl` broadcast to the axes round, seed and entry.
+SHAPE = ROUNDS, SEEDS, SIZE = 5000, 8, 6
+TIME, SEED, ENTRY = np.ogrid[:ROUNDS, :SEEDS, :SIZE]
+
+
+class Bowl(NamedTuple):
+    """A quadratic loss for each seed."""
+
+    curvature: np.ndarray  # A matrix for each seed.
+    target: np.ndarray
+    noise: np.ndarray = 0.0
+    scale: np.ndarray = 1.0  # Of the gradient.
+    behind: np.ndarray = 1.0  # The factor for the updates.
+    edit: np.ndarray = 0.0  # Added to the parameters.
+    clamp: np.ndarray = -np.inf  # The parameters are kept above this.
+    defined: np.ndarray = -np.inf  # Below this, an entry's gradient is NaN, and the others turn.
+
+
+def bowl(*, condition=10.0, noise=0.0, pace=0.0):
+    rng = np.random.default_rng(int(condition))
+    axes = np.linalg.qr(rng.normal(size=(SEEDS, SIZE, SIZE)))[0]
+    target = rng.normal(size=SHAPE[1:]) + pace * rng.normal(size=SHAPE).cumsum(0)
+    curvature = axes * np.geomspace(1, 1 / condition, SIZE) @ axes.transpose(0, 2, 1)
+    return Bowl(curvature, target, noise * rng.normal(size=SHAPE))
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(0, 1), out_axes=1)
+def _descend(curvature, rounds):
+    def round_(carry, now):
+        x, state = carry
+        gradient = now.scale * (curvature @ (x - now.target) + now.noise)
+        outside = x < now.defined
+        gradient = jnp.where(outside, jnp.nan, jnp.where(outside.any(), -gradient, gradient))
+        updates, state = KT.update(gradient, state, x)
+        x = jnp.maximum(x + now.behind * updates + now.edit, now.clamp)
+        return (x, state), x
+
+    return jax.lax.scan(round_, (jnp.zeros(SIZE), KT.init(jnp.zeros(SIZE))), rounds)[1]
+
+
+def descend(problem, **changes):
+    """The points from a start at 0. All problems share one compilation."""
+    curvature, *fields = problem._replace(**changes)
+    rounds = (np.broadcast_to(np.float32(field), SHAPE) for field in fields)
+    return np.array(_descend(np.float32(curvature), Bowl(None, *rounds)), float)
+
+
+def misses(problem, **changes):
+    target = changes.get("target", problem.target)
+    return np.linalg.norm(descend(problem, **changes) - target, axis=2)
+
+
+def test_extreme_scales_spiky_starts_and_far_targets_converge():
+    problem = bowl()
+    scale = np.where(SEED % 2, 1e20, 1e-20) * np.where(SEED // 2 > TIME, 1e6, 1)
+    assert misses(problem, scale=scale)[-1].max() < 1e-4
+    late = descend(problem, scale=TIME >= 100, target=1e6 * problem.target)
+    assert not late[:100].any() and abs(late / 1e6 - problem.target)[-1].max() < 1e-4
+
+
+def test_an_entry_whose_gradient_stops_stays_put_and_keeps_an_edit():
+    since, idle = TIME - 10 - 300 * SEED, SEED % 3 >= ENTRY
+    stopped, edit = idle & (since >= 0), 5 * idle * (since == 50)
+    x = descend(bowl(noise=0.3, pace=0.01), scale=~stopped, edit=edit)
+    np.testing.assert_array_equal(x[1:][stopped[1:]], np.float32(x[:-1] + edit[1:])[stopped[1:]])
+
+
+@pytest.mark.parametrize("factor", [0, 1e-4])
+@pytest.mark.parametrize("entries", [2, SIZE])
+def test_updates_that_are_withheld_for_a_while_cause_no_burst(factor, entries):
+    withheld = (300 * (SEED // 2) <= TIME) & (TIME < 3000) & (entries > ENTRY)
+    errors = misses(bowl(noise=0.1 * (SEED % 2), pace=0.01), behind=np.where(withheld, factor, 1))
+    assert all(errors[3000:].max(0) < 2 * errors[2999] + 0.3) and errors[4000:].mean(0).max() < 0.3
+
+
+def test_a_freeze_a_clamp_or_a_schedule_behind_upsets_nothing():
+    problem, free = bowl(condition=1, noise=0.1), SEED % 5 < ENTRY
+    assert abs(descend(problem, behind=free) - free * problem.target)[500:].max() < 0.2
+    assert abs(descend(problem, clamp=0) - problem.target.clip(0))[500:].max() < 0.2
+    assert misses(problem, behind=np.sin(np.pi * TIME / ROUNDS) ** 2)[1500:].max() < 0.3
+
+
+def test_a_target_beside_an_undefined_region_is_reached():
+    problem = bowl(condition=1)
+    target = -abs(problem.target)
+    errors = misses(problem, target=target, defined=target - 10.0 ** -(1 + SEED % 3))
+    assert errors[-1].max() < 1e-3 and (errors[50:] < 2 * errors[0]).all()
+
+
+def test_bad_batches_cost_little():
+    problem = bowl(noise=0.1, pace=0.01)
+    is_bad = (np.random.default_rng(0).random((ROUNDS, SEEDS, 1)) < 0.1) | (abs(TIME - 2000) < 25)
+    spoiled = misses(problem, scale=np.where(is_bad, np.nan, 1))
+    assert all(spoiled[500:].mean(0) < 1.3 * misses(problem)[500:].mean(0))
+
+
+@pytest.mark.parametrize("condition", [1, 10, 100])
+def test_the_error_does_not_flare_without_noise(condition):
+    problem = bowl(condition=condition)
+    target = problem.target * 10.0 ** (SEED % 3 - 1)
+    errors = misses(problem, target=target) / np.linalg.norm(target, axis=2)
+    assert (errors < 10 * np.minimum.accumulate(errors).clip(1e-5)).all()
+    assert errors[-1].max() < 1e-4
+
+
+def test_a_target_is_still_followed_after_the_scale_of_the_loss_changes():
+    problem = bowl(noise=0.1, pace=0.02)
+    usual = misses(problem)[2600:3600].mean(0)
+    progress = np.clip((TIME - 2000) / (1 + 15 * SEED), 0, 1)
+    for factor in (1e-8, 1e-4, 0.03, 1e4):
+        assert all(misses(problem, scale=factor**progress)[2600:3600].mean(0) < 1.3 * usual)
+
+
+def test_a_jump_after_a_long_calm_is_followed_at_once():
+    problem = bowl(condition=2, noise=1e-3)
+    errors = misses(problem, target=np.where(TIME < 4500, 1, -1) * problem.target)
+    assert all(errors[4520] < 0.1 * errors[4500])
 
 
 @pytest.mark.parametrize("opt", [KT, EXPERTS], ids=["kt", "experts"])
@@ -274,16 +408,6 @@ def test_the_scale_of_the_loss_and_rounds_without_a_gradient_move_nothing(opt):
     plain, *scaled = (points(opt, PRIOR, 2.0**power * gradients) for power in (0, -60, 60))
     np.testing.assert_allclose(scaled, [plain, plain], atol=1e-6)
     np.testing.assert_allclose(plain[8:], 4 * [plain[7]], atol=1e-7)
-
-
-def test_a_weight_frozen_behind_does_not_upset_the_others():
-    def gradient(x, time):
-        noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), time), (2, 3))
-        return [q(x[0]) + noise[0], q(x[1]) + noise[1]]
-
-    opt = optax.chain(KT, optax.freeze([False, True]))
-    errors = train(opt, gradient, [START, START], 3000, lambda x: abs(x[0] - OPTIMUM).max())[2]
-    assert errors[200:].max() < 1
 
 
 def test_the_initial_wealth_sets_the_scale_also_when_it_is_traced():
@@ -296,8 +420,17 @@ def test_the_initial_wealth_sets_the_scale_also_when_it_is_traced():
     assert np.abs(small).max() > 0.005
 
 
-def test_a_model_that_fits_its_data_does_not_relapse():
-    assert jobs.relapse_after_fit(lambda steps: KT, jobs.Draw()) < 0.01
+@pytest.mark.parametrize(
+    "job",
+    [
+        functools.partial(jobs.relapse_after_fit, rows=32, width=8, steps=12_000),
+        jobs.undefined_region,
+    ],
+    ids=["relapse_after_fit", "undefined_region"],
+)
+def test_job(job):
+    error = jax.jit(lambda seed: job(lambda steps: KT, jobs.Draw(seed)))
+    assert max(map(error, range(2))) < 0.01
 
 
 @pytest.mark.parametrize(

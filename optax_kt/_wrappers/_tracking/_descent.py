@@ -4,7 +4,6 @@ The coin says whether the gradient asks for more of the recent moves. If it does
 behind the target; if it asks to undo them, they chase noise. At the best step size it is fair.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -13,24 +12,15 @@ import optax
 
 from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
+from optax_kt._wrappers._tracking import _loudness, _strides
+from optax_kt._wrappers._tracking._review import Review, without
 
-# The recent moves are those of about this many rounds.
-WINDOW = 16
-# The rounds over which the sizes of gradients and coins are averaged.
-MEMORY = 4000
-SHORT_MEMORY = 30
-# Coins are loud after a jump and faint in a calm, within these limits. Louder ones overshoot.
-# Were the faintest any louder, the step size would climb on a loss that fades, until it burst.
-LOUDEST, FAINTEST = 4.0, 1 / 20
-# The stake in round t is STAKE + OPENING_STAKE / (t + OPENING).
-STAKE = 0.04
-OPENING_STAKE = 5.0
-OPENING = 6.0
-# How fast the step size returns to its mean over the last HABIT of the run, ready for a jump.
-RETURN = 0.01
-HABIT = 1 / 16
-# A gradient entry is clipped at this many times its usual size, and at fewer in the first rounds.
-SPIKE = 30.0
+# The recent moves are those of at most about this many rounds.
+WINDOW = 64
+# The share of the recent moves along the gradient that a step at the loud stride supersedes.
+HEALING = 0.15
+# Each entry's mean square starts out as the mean of all entries, worth this many rounds.
+POOLING = 6.0
 
 _each = jax.tree.map
 
@@ -40,40 +30,36 @@ class DescentState(NamedTuple):
 
     Attributes:
         age: The number of rounds.
-        step_size: How far a gradient entry of its usual size moves a parameter.
-        habit: The mean log of recent step sizes.
-        scale: The root mean square of the gradients' entries.
-        squares: Each entry's mean square, over `scale` squared.
-        trail: The parameters without their recent moves.
-        pull_squares: The mean square of the coins before they are scaled, over each memory.
+        loudness: The size of the gradients.
+        strides: The bets on the step size.
+        squares: Each entry's mean square, over that of all entries.
+        trace: The recent moves that were made, each over its stride.
         limit: No step takes a parameter further than this from 0.
     """
 
     age: jax.Array
-    step_size: jax.Array
-    habit: jax.Array
-    scale: jax.Array
+    loudness: _loudness.Loudness
+    strides: _strides.Strides
     squares: Tree
-    trail: Tree
-    pull_squares: jax.Array
+    trace: Tree
     limit: jax.Array
 
     @property
-    def rate(self) -> jax.Array:
-        """For `diagnostics`: no schedule stands between the step size and the steps."""
-        return self.step_size
+    def step_size(self) -> jax.Array:
+        """For `diagnostics`: how far a gradient entry of its recent size moves a parameter."""
+        return self.strides.used
+
+    rate = step_size  # No schedule stands between the step size and the steps.
 
 
 def init(params: Tree, *, step_size: jax.Array) -> DescentState:
     dtype = _leaves.scalar_dtype(params)
     return DescentState(
         age=jnp.zeros((), jnp.int32),
-        step_size=jnp.array(step_size, dtype),
-        habit=jnp.log(step_size).astype(dtype),
-        scale=jnp.zeros((), dtype),
+        loudness=_loudness.init(dtype),
+        strides=_strides.init(step_size.astype(dtype)),
         squares=optax.tree.ones_like(_leaves.real_zeros(params)),
-        trail=_leaves.working_zeros(params),
-        pull_squares=jnp.zeros(2, dtype),
+        trace=_leaves.working_zeros(params),
         limit=jnp.zeros((), dtype),
     )
 
@@ -83,86 +69,111 @@ def _peak(tree: Tree) -> jax.Array:
     return jnp.stack([jnp.abs(leaf).max().astype(dtype) for leaf in jax.tree.leaves(tree)]).max()
 
 
+def _size(tree: Tree, anchor: jax.Array) -> jax.Array:
+    return _reduce.safe_sqrt(_reduce.tree_dot(tree, tree, anchor) / float(optax.tree.size(tree)))
+
+
 def _ratio(value: jax.Array, size: jax.Array) -> jax.Array:
     return value / jnp.where(size > 0, size, 1)
 
 
-def _pooled(square: jax.Array, age: jax.Array) -> jax.Array:
-    """A mean square of few rounds is noisy, so it starts out near the mean of all entries."""
-    return square + (OPENING / (OPENING + age)).astype(square.dtype) * (1 - square)
+def _usual(square: jax.Array, age: jax.Array) -> jax.Array:
+    """An entry's usual size, over that of all entries."""
+    return jnp.sqrt(square + (POOLING / (POOLING + age)).astype(square.dtype) * (1 - square))
+
+
+def _clipped(gradient: jax.Array, unit: jax.Array, most: jax.Array | float) -> jax.Array:
+    """`gradient / unit`, with no entry larger than `most`."""
+    excess = jnp.abs(gradient) / most
+    return _reduce.divide(gradient, jnp.maximum(unit.astype(excess.dtype), excess))
 
 
 def _read(gradients: Tree, state: DescentState, age: jax.Array) -> tuple[Tree, DescentState]:
-    """The clipped gradient over the new scale, and the state that knows its size."""
-    most = jnp.minimum(SPIKE, 3 * jnp.sqrt(age))
+    """The clipped gradient over the new level, and the state that knows its size."""
+    before, ceiling = state.loudness, _loudness.ceiling(state.loudness, age)
 
-    def clipped(gradient: jax.Array, square: jax.Array) -> jax.Array:
-        excess = jnp.abs(gradient) / (most.astype(square.dtype) * jnp.sqrt(_pooled(square, age)))
-        return _reduce.divide(gradient, jnp.maximum(state.scale.astype(excess.dtype), excess))
+    def without_spikes(gradient: jax.Array, square: jax.Array) -> jax.Array:
+        return _clipped(
+            gradient, jnp.ones_like(age), ceiling.astype(square.dtype) * _usual(square, age)
+        )
 
-    gradients = _each(clipped, gradients, state.squares)
-    weight, seen = 1 / jnp.minimum(age, MEMORY), _each(_reduce.real_product, gradients, gradients)
+    raw = _each(lambda gradient: _clipped(gradient, before.level, _loudness.LEAP), gradients)
+    gradients = _each(without_spikes, raw, state.squares)
+    growth, loudness = _loudness.hear(before, _size(raw, age), _size(gradients, age))
+    gradients = _leaves.scaled(1 / growth, gradients)
+    strides = _strides.rescale(state.strides, jnp.where(age > 1, growth, 1), before, loudness)
+
+    weight = 1 / jnp.minimum(age, _loudness.LONG_MEMORY)
+    seen = _each(_reduce.real_product, gradients, gradients)
     squares = _leaves.combined(1 - weight, weight, state.squares, seen)
     total = sum(leaf.sum().astype(age.dtype) for leaf in jax.tree.leaves(squares))
-    mean = jnp.where(total > 0, total / float(optax.tree.size(squares)), 1)
-    state = state._replace(
-        scale=state.scale * jnp.sqrt(mean), squares=_leaves.scaled(1 / mean, squares)
-    )
-    return _leaves.scaled(jax.lax.rsqrt(mean), gradients), state
+    mean = total / float(optax.tree.size(squares))
+    squares = _leaves.scaled(1 / jnp.where(mean > 0, mean, 1), squares)
+    return gradients, state._replace(loudness=loudness, strides=strides, squares=squares)
 
 
-def _pull(gradients: Tree, point: Tree, state: DescentState) -> jax.Array:
-    """The negative gradient's component along the recent moves."""
-    moves = _leaves.scaled(1 / state.step_size, optax.tree.sub(point, state.trail))
-    length = _reduce.safe_sqrt(_reduce.tree_dot(moves, moves, state.age))
-    return _ratio(-_reduce.tree_dot(gradients, moves, state.age), length)
+def _steer(
+    gradients: Tree, state: DescentState, calmness: jax.Array, review: Review
+) -> tuple[Tree, DescentState]:
+    """The direction of the next step, and the state after a bet on the recent moves."""
+    age = state.age.astype(calmness.dtype)
+    # Each move counts over its stride. Else one overshoot is blamed on many steps after it.
+    made = _each(lambda move: _clipped(move, state.step_size, _loudness.LEAP), review.made)
+    trace = optax.tree.add(state.trace, made)
+    agreement = -_reduce.tree_dot(gradients, trace, age)
+    pull = _ratio(agreement, _reduce.safe_sqrt(_reduce.tree_dot(trace, trace, age)))
+    win, strides = _strides.toss(state.strides, pull, state.loudness, age)
+    strides = _strides.settle(strides, review.granted * win, calmness, state.loudness, state.limit)
+
+    def downhill(gradient: jax.Array, square: jax.Array) -> jax.Array:
+        return -_reduce.divide(gradient, _usual(square, age))
+
+    direction = _each(downhill, gradients, state.squares)
+    strides = _strides.take(strides, calmness, _size(direction, age))
+
+    # Steep directions heal soonest. Without this, they would outvote the flat ones, which lag.
+    along = _ratio(agreement, -_reduce.tree_dot(gradients, direction, age))
+    healed = HEALING * jnp.minimum(strides.used / strides.loud, 1) * along
+    kept = jnp.asarray(1 - 1 / WINDOW, age.dtype)
+    trace = _leaves.combined(kept, -kept * healed, trace, direction)
+    return direction, state._replace(strides=strides, trace=trace)
 
 
-def _settle(pull: jax.Array, state: DescentState, age: jax.Array) -> DescentState:
-    """The state after a bet of the step size on the coin, which is `pull` over its usual size."""
-    weights = 1 / jnp.minimum(age, jnp.array([MEMORY, SHORT_MEMORY], age.dtype))
-    squares = state.pull_squares + weights * (pull**2 - state.pull_squares)
-    long, short = _reduce.safe_sqrt(squares)
-    usual = jnp.clip(long, short / LOUDEST, short / FAINTEST)
-    stake = STAKE + OPENING_STAKE / (age + OPENING)
-    log_size = jnp.log(state.step_size) + stake * _ratio(pull, usual)
-
-    # The return must stay weaker than coins that all agree, however faint they are.
-    strength = jnp.minimum(RETURN, STAKE / 2 * _ratio(short, usual))
-    log_size += strength * jnp.clip(state.habit - log_size, -1, 1)
-    # From the floor, it can still climb back within a few thousand rounds.
-    log_size = jnp.clip(log_size, 2 * math.log(jnp.finfo(age.dtype).eps), jnp.log(state.limit))
-    habit = state.habit + (log_size - state.habit) / jnp.maximum(HABIT * age, 1)
-    return state._replace(step_size=jnp.exp(log_size), habit=habit, pull_squares=squares)
-
-
-def update(gradients: Tree, state: DescentState, params: Tree) -> tuple[Tree, DescentState]:
-    before, gradients = state, _each(_reduce.finite_part, gradients)
+def update(
+    gradients: Tree, state: DescentState, params: Tree, *, review: Review
+) -> tuple[Tree, DescentState]:
+    before = state._replace(strides=_strides.halve(state.strides, review.is_lost))
+    finite = _each(_reduce.finite_part, gradients)
+    # The gradient of a held entry never fades, and would drown the others.
+    gradients = without(review.held, finite)
     point, peak = optax.tree.cast_like(params, gradients), _peak(gradients)
     # Here, not in `init`, because the weights may have been loaded since.
     reach = jax.lax.stop_gradient(_peak(point)) + _leaves.reach(_leaves.narrowest_dtype(params))
-    state = state._replace(
+    level = state.loudness.level
+    level = jnp.where(level > 0, level, jnp.where(peak > 0, peak, 1))
+    state = before._replace(
         age=optax.safe_increment(state.age),
-        scale=jnp.where(state.scale > 0, state.scale, jnp.where(peak > 0, peak, 1)),
-        trail=optax.tree.where(state.age > 0, state.trail, point),
+        loudness=state.loudness._replace(level=level),
         limit=jnp.where(state.age > 0, state.limit, reach),
     )
-    age = state.age.astype(peak.dtype)
+    # Taken before the gradient is heard: a rate that depended on it would bias the steps.
+    calmness = _loudness.calmness(state.loudness)
+    gradients, state = _read(gradients, state, state.age.astype(peak.dtype))
+    direction, state = _steer(gradients, state, calmness, review)
+    # Held entries still ask to move, or their release would go unnoticed.
+    probes = _each(lambda gradient: -_clipped(gradient, level, 1.0), finite)
+    direction = _each(jnp.where, review.held, probes, direction)
 
-    gradients, state = _read(gradients, state, age)
-    state = _settle(_pull(gradients, point, state), state, age)
-
-    def move(gradient: jax.Array, square: jax.Array, x: jax.Array, param: jax.Array) -> jax.Array:
-        step_size, limit = state.step_size.astype(square.dtype), state.limit.astype(square.dtype)
+    def move(direction: jax.Array, x: jax.Array, param: jax.Array, held: jax.Array) -> jax.Array:
         distance = jax.lax.stop_gradient(jnp.abs(x))
-        # Steps that all rounded away would never earn a larger step size.
-        step_size = jnp.maximum(step_size, float(jnp.finfo(param.dtype).eps) * distance)
-        step = -gradient * (step_size * jax.lax.rsqrt(_pooled(square, age))).astype(x.dtype)
+        stride, limit = state.step_size.astype(distance.dtype), state.limit.astype(distance.dtype)
+        rounding = float(jnp.finfo(param.dtype).eps) * distance
+        # Steps that all rounded away would never earn a longer stride.
+        step = direction * jnp.maximum(stride, rounding).astype(x.dtype)
+        least = jnp.sign(direction) * (4 * rounding).astype(x.dtype)
+        step = jnp.where(held & (jnp.abs(step) < 4 * rounding), least, step)
         return jnp.where(jnp.abs(x + step) > jnp.maximum(limit, distance), 0, step)
 
-    moves = _each(move, gradients, state.squares, point, params)
-    # Past moves count at the new step size. Else one overshoot is blamed on many steps after it.
-    kept = (1 - 1 / WINDOW) * state.step_size / before.step_size
-    trail = _leaves.scaled(kept, optax.tree.sub(state.trail, point))
-    state = state._replace(trail=optax.tree.add(point, trail))
-    return moves, optax.tree.where(peak > 0, state, before)
+    return _each(move, direction, point, params, review.held), optax.tree.where(
+        peak > 0, state, before
+    )

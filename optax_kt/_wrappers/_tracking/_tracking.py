@@ -37,8 +37,8 @@ def tracking(opt: optax.GradientTransformation) -> optax.GradientTransformationE
     and `params` is a blend of them all, weighted by bettors who never write a candidate off.
 
     - For `experts`, the followers are fixed share at 16 rates.
-    - For `kt`, the follower is gradient descent that bets on its step size. It starts at 1% of the
-      initial wealth, and takes no other setting from `opt` but the set of `constrained`.
+    - For `kt`, the follower is gradient descent that bets on its step sizes. They start at 1% of
+      the initial wealth. It takes no other setting from `opt` but the set of `constrained`.
 
     Guarantee: for `experts`, on every interval and against every expert, the largest gap between
     two losses of a round times `theory.tracking_regret_bound`. A round whose gap is more than twice
