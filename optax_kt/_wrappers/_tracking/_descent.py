@@ -49,7 +49,10 @@ class DescentState(NamedTuple):
         """For `diagnostics`: how far a gradient entry of its recent size moves a parameter."""
         return self.strides.used
 
-    rate = step_size  # No schedule stands between the step size and the steps.
+    @property
+    def rate(self) -> jax.Array:
+        """For `diagnostics`: no schedule stands between the step size and the steps."""
+        return self.step_size
 
 
 def init(params: Tree, *, step_size: jax.Array) -> DescentState:
@@ -174,6 +177,5 @@ def update(
         step = jnp.where(held & (jnp.abs(step) < 4 * rounding), least, step)
         return jnp.where(jnp.abs(x + step) > jnp.maximum(limit, distance), 0, step)
 
-    return _each(move, direction, point, params, review.held), optax.tree.where(
-        peak > 0, state, before
-    )
+    moves = _each(move, direction, point, params, review.held)
+    return moves, optax.tree.where(peak > 0, state, before)
