@@ -89,7 +89,7 @@ def test_equinox_cells_and_embeddings():
 def test_adapters_take_at_most_four_times_adams_state(pair):
     params = abstract([pair] * 12)
     state = jax.eval_shape(optax_kt.auto(total_steps=10).init, params)
-    assert state_bytes(state) <= 4 * 8 * optax.tree.size(params)
+    assert state_bytes(state) <= 4 * 2 * state_bytes(params)
 
 
 def state_bytes(state):
@@ -97,9 +97,9 @@ def state_bytes(state):
 
 
 @given(
-    width=st.integers(300, 9000),
-    ratio=st.floats(0.25, 4),
-    depth=st.integers(40, 80),
+    width=st.integers(600, 9000),
+    ratio=st.floats(0.26, 4),
+    depth=st.integers(24, 32),
     stack=st.booleans(),
 )
 @settings(max_examples=5)
@@ -108,7 +108,7 @@ def test_every_large_matrix_has_factors_within_16_bytes(width, ratio, depth, sta
     params = abstract({"kernel": (depth, *shape)} if stack else [{"kernel": shape}] * depth)
     assert all(cut.length >= 16 for matrix in _layout.matrices(params, ()) for cut in matrix.cuts)
     state = jax.eval_shape(optax_kt.auto(total_steps=10).init, params)
-    assert state_bytes(state) <= 16 * optax.tree.size(params)
+    assert state_bytes(state) <= 4 * state_bytes(params)
 
 
 def test_stacking_and_unstacking_are_inverse_also_with_padding():

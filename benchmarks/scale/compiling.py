@@ -41,7 +41,7 @@ def compiled(opt: optax.GradientTransformation, params: Any, devices: int = 1) -
     start = time.perf_counter()
     program = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
     seconds, memory = time.perf_counter() - start, program.memory_analysis()
-    local = optax.tree.size(params) / devices
+    local = sum(leaf.size for leaf in jax.tree.leaves(params)) / devices
     return Compiled(
         seconds, memory.output_size_in_bytes / local - 4, memory.temp_size_in_bytes / local
     )

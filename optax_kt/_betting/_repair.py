@@ -12,12 +12,12 @@ from optax_kt._betting._bettor import Bettor, bet
 from optax_kt._betting._vector import Vector
 from optax_kt._internal import _reduce
 
-_PATIENCE = 3  # This many bad steps in a row are taken for bad batches.
+PATIENCE = 3  # This many bad steps in a row are taken for bad batches.
 
 
 def retreat(bad_steps: jax.Array) -> jax.Array:
     """The size of the losing coin. It shrinks, so that a long burst of bad batches costs little."""
-    return jnp.where(bad_steps < _PATIENCE, 0, 1 / (2 + jnp.abs(bad_steps - _PATIENCE)))
+    return jnp.where(bad_steps < PATIENCE, 0, 1 / (2 + jnp.abs(bad_steps - PATIENCE)))
 
 
 def repaired(gradient: Any, bettor: Bettor, retreat: jax.Array) -> tuple[Any, jax.Array, jax.Array]:

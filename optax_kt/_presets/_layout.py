@@ -20,7 +20,9 @@ _LONGEST_BLOCK = 256
 _USUAL_DEVICES = 8  # A long side has at least so many blocks, so that its shards hold whole ones.
 _FREE_ENTRIES = 2**21  # Any model may have so many entries in its bases: 16 MB of state.
 _ENTRIES_PER_WEIGHT = 0.36  # With the other 13 bytes, the state stays under 16.
-_VOCABULARY = 8192  # A longer side that dwarfs the other lists unrelated things.
+# A longer side stays diagonal, unless the other is at least a quarter as long. It lists tokens or
+# pixels, and a network learns noise if their rare combinations are whitened.
+_LONGEST_IN_NETWORK, _LONGEST_ALONE = 512, 8192
 # Matrices of one shape are worked on together, up to this size or this share of the model. Fewer
 # batches compile sooner, and smaller ones need less memory.
 _BATCH_ENTRIES, _BATCH_SHARE = 2**20, 1 / 16
@@ -129,7 +131,8 @@ def _matrices(view: View, limit: int, is_network: bool) -> list[Matrix]:
         if other == 1:  # A vector's factor is large for its size, and a network has many.
             is_factored = length <= limit and (bool(axes.outputs) or not is_network)
         else:
-            is_factored = length <= (other if is_adapter else max(_VOCABULARY, 16 * other))
+            longest = max(_LONGEST_IN_NETWORK if is_network else _LONGEST_ALONE, 4 * other)
+            is_factored = length <= (other if is_adapter else longest)
         return _cut(length, limit) if is_factored else Cut(length, 1)
 
     rows, columns = cut(inputs, outputs), cut(outputs, inputs)
@@ -156,10 +159,11 @@ def matrices(tree: Tree, overrides: Overrides) -> list[Matrix]:
 
 def batches(tree: Tree, overrides: Overrides) -> dict[str, list[Matrix]]:
     """The matrices in batches of work, named for their first leaf and their shape."""
-    alike = collections.defaultdict(list)
+    alike, total = collections.defaultdict(list), 0
     for matrix in matrices(tree, overrides):
+        total += math.prod(matrix.sizes())
         alike[matrix.sizes(), matrix.bias is None, matrix.cuts, matrix.kernel.dtype].append(matrix)
-    found, entries = {}, max(_BATCH_ENTRIES, int(_BATCH_SHARE * optax.tree.size(tree)))
+    found, entries = {}, max(_BATCH_ENTRIES, int(_BATCH_SHARE * total))
     for (sizes, *_), group in alike.items():
         most = max(entries // math.prod(sizes), 1)
         for batch in (group[start : start + most] for start in range(0, len(group), most)):
@@ -178,11 +182,11 @@ def describe(params: Tree, *, dimension_numbers: Any = None) -> str:
     Examples:
         >>> import jax.numpy as jnp, optax_kt
         >>> params = {"w": jnp.zeros((64, 8)), "b": jnp.zeros(8)}
-        >>> params["experts"] = jnp.zeros((8, 64, 1024))
+        >>> params["experts"] = jnp.zeros((8, 256, 1024))
         >>> print(optax_kt.describe(params))
-        leaf     shape          stack  inputs  outputs   bias
-        experts  (8, 64, 1024)  8      64      8 of 128  -
-        w        (64, 8)        1      65      8         b
+        leaf     shape           stack  inputs  outputs   bias
+        experts  (8, 256, 1024)  8      256     8 of 128  -
+        w        (64, 8)         1      65      8         b
     """
 
     def name(leaf: Leaf | None) -> str:

@@ -24,12 +24,6 @@ def first_bet(params: Tree) -> ArrayLike:
     return jnp.where(total > 0, jnp.maximum(share * total / entries, 1e-5), _BLIND_BET)
 
 
-def _matrices(state: StepSizeState) -> jax.Array:
-    """How many are being trained. Several make a network."""
-    is_matrix = jnp.array([leaf.ndim > 1 for leaf in jax.tree.leaves(state.lead)])
-    return jnp.sum(is_matrix & (state.age > 0), dtype=jnp.int32)
-
-
 def _excess(log_ratio: jax.Array) -> jax.Array:
     """Bounded, so that coins which keep agreeing overrule any lean."""
     return jnp.tanh(jnp.maximum(log_ratio, 0))
@@ -37,10 +31,10 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
 
 def lean_down(state: StepSizeState) -> jax.Array:
     """Against bets far above the first."""
-    is_network = _matrices(state) > 1
+    is_network = state.matrices() > 1
     usual = jnp.maximum(10 * state.first_bet, jnp.where(is_network, 0.01, 0.1))
     # Outside networks, a linear model's start or one near zero says nothing of the way to go.
-    shows_scale = (_matrices(state) == 0) & (state.first_bet > _BLIND_BET)
+    shows_scale = (state.matrices() == 0) & (state.first_bet > _BLIND_BET)
     return jnp.where(is_network | shows_scale, -0.5 * _excess(jnp.log(state.step_size / usual)), 0)
 
 
@@ -49,4 +43,4 @@ def lean_down_and_together(state: StepSizeState) -> jax.Array:
     growth = jnp.log(state.step_size / state.first_bet)
     weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
     common = jnp.sum(weights * growth) / jnp.maximum(weights.sum(), 1)
-    return lean_down(state) + jnp.where(_matrices(state) > 1, 0.2 * _excess(common - growth), 0)
+    return lean_down(state) + jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), 0)

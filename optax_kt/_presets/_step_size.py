@@ -20,7 +20,7 @@ _POOLING = 0.25  # The whole model's share in each layer's coin.
 _CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
 _FADE = 2  # The bound on the gain falls like this power of the time.
 _TIMID = 0.3  # This share of the first bet is safe on any gradient, for a while.
-_YOUTH = 200  # Later, a fitted model can oscillate on rounding error alone.
+_YOUTH = 200  # Later, a fitted network can oscillate on rounding error alone.
 _LEAST_BET = 1e-15  # From 0, a bettor that bets only one way could never recover.
 
 
@@ -44,6 +44,11 @@ class StepSizeState(NamedTuple):
     layer: jax.Array  # The position of the layer's kernel.
     count: jax.Array  # type: ignore[assignment]
     inner_state: optax.OptState
+
+    def matrices(self) -> jax.Array:
+        """How many are being trained. Several make a network."""
+        is_matrix = jnp.array([leaf.ndim > 1 for leaf in jax.tree.leaves(self.lead)])
+        return jnp.sum(is_matrix & (self.age > 0), dtype=jnp.int32)
 
 
 class Habits(NamedTuple):
@@ -116,8 +121,9 @@ def _spent(size: jax.Array, state: StepSizeState, age: jax.Array) -> tuple[jax.A
     floor, last = jnp.where(age > 2, state.peak, 0), jnp.where(state.peak > 0, state.peak, size)
     peak = size.clip(floor, last * (1 + 2 / jnp.maximum(age.astype(size.dtype) - 20, 2)))
     is_spent = size < 8 * jnp.finfo(size.dtype).eps * peak
-    # Rounding error leads on. What pulls a young run back is real, and its start was just steep.
-    is_real = jnp.any(is_spent & (size > 0) & (state.overshoot > 0.5) & (age < _YOUTH))
+    # Rounding error leads on. What pulls back is real, and the start was just steep.
+    is_trusted = (age < _YOUTH) | (state.matrices() < 2)
+    is_real = jnp.any(is_spent & is_trusted & (size > 0) & (state.overshoot > 0.5))
     return jnp.where(is_spent & is_real, size, peak), is_spent & ~is_real
 
 
@@ -153,7 +159,7 @@ def _play(
     # What the coin is slow to tell: steps that are too long, or that rounding swallows whole.
     latest = _reduce.finite_part(uphill / jnp.where(spread > 0, spread, 1))
     overshoot = 0.95 * state.overshoot + 0.05 * latest
-    drifts = is_spent & (overshoot < -0.6) & (age > 1000)
+    drifts = is_spent & (overshoot < -0.6) & (age > 1000) & (state.matrices() > 1)
     setback = jnp.where(seen.retreated, 0.25, jnp.where(drifts | (overshoot > 0.6), 0.98, 1))
     # After a fall, the steps stay about as long as they really were.
     setback = setback.astype(dtype) / jnp.clip(state.step_size / timid, jnp.sqrt(fall), fall)

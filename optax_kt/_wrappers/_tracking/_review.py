@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_kt._betting._repair import _PATIENCE as BAD_BATCHES
+from optax_kt._betting._repair import PATIENCE as BAD_BATCHES
 from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
 
