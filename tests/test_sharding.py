@@ -139,7 +139,7 @@ def test_tallies_and_the_step_size_bet_send_one_scalar_for_each_device(opt):
 )
 def test_large_factors_are_split_and_give_the_steps_of_one_device(kind, axes):
     """Eight experts, a stack that the devices do not divide, and a side in eight blocks."""
-    shapes = {"experts": (8, 48, 64), "layers": (3, 80, 96), "long": (576, 32)}
+    shapes = {"experts": (8, 48, 64), "layers": (3, 80, 96), "long": (576, 160)}
     specs = {"experts": jax.P("x"), "layers": jax.P(None, None, "x"), "long": jax.P("x")}
     opt = optax_kt.kronecker_direction()
 
@@ -160,7 +160,7 @@ def test_large_factors_are_split_and_give_the_steps_of_one_device(kind, axes):
 
     steps, state = run(jax.make_mesh(tuple(axes.values()), tuple(axes), (kind,) * len(axes)))
     large = [leaf for leaf in jax.tree.leaves(state.factors) if leaf.size > 2**14]
-    assert len(large) == 10
+    assert len(large) == 12
     assert all(leaf.addressable_data(0).size == leaf.size // 8 for leaf in large)
     for name, expected in run(mesh_of(1))[0].items():
         assert np.linalg.norm(steps[name] - expected) < 0.01 * np.linalg.norm(expected)
