@@ -54,7 +54,7 @@ VARIANTS = [
 ]
 
 # These take longer to run than to compile.
-LONG = [jobs.bfloat16_long_run, jobs.bias_before_batch_norm]
+LONG = [jobs.bfloat16_long_run, jobs.bias_before_batch_norm, jobs.relapse_after_fit]
 
 
 def case_of(job, *more):
