@@ -22,7 +22,7 @@ import optax_kt
 from benchmarks.markdown import table
 from benchmarks.quality import data
 from benchmarks.quality.storage import ROOT
-from problems.training import unroll
+from tests.problems.training import unroll
 
 RESULTS = ROOT / "benchmarks" / "results" / "reductions.md"
 PLOT = ROOT / "docs" / "images" / "reductions_regression.png"

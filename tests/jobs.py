@@ -13,7 +13,7 @@ import optax
 from sklearn import datasets
 
 import optax_kt
-from problems.training import unroll
+from tests.problems.training import unroll
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 

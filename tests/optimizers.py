@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optax_kt
-from problems.training import step, unroll
+from tests.problems.training import step, unroll
 
 BALL = functools.partial(optax.projections.projection_l2_ball, scale=100.0)
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import optax_kt
-from problems.cases import CASES, OPTIMUM, START, ZERO, distance, q
-from problems.training import train
 from tests.optimizers import DEFAULTS, OPTIMIZERS, each
+from tests.problems.cases import CASES, OPTIMUM, START, ZERO, distance, q
+from tests.problems.training import train
 
 # These are in docs/choosing.md. Rounding decides where in its jitter a run ends, so it may pass.
 LIMITS = {

@@ -11,8 +11,6 @@ import optax
 import pytest
 
 import optax_kt
-from problems.cases import OPTIMUM, START, distance, q
-from problems.training import train
 from tests.optimizers import (
     ALL,
     DEFAULTS,
@@ -24,6 +22,8 @@ from tests.optimizers import (
     simplex_params,
     step,
 )
+from tests.problems.cases import OPTIMUM, START, distance, q
+from tests.problems.training import train
 
 KEY = jax.random.key(0)
 SELF_SCALING = [name for name in UNCONSTRAINED if "given" not in name]

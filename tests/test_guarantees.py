@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import optax_kt
 from optax_kt import theory
-from problems.training import train
 from tests.optimizers import BALL, path, simplex_params, step
+from tests.problems.training import train
 
 ROUNDS = 150
 SEEDS = st.integers(0, 2**31 - 1)

@@ -10,9 +10,9 @@ import optax
 import pytest
 
 import optax_kt
-from problems.cases import OPTIMUM, START, distance, q
-from problems.training import train
 from tests.optimizers import OPTIMIZERS, each, path
+from tests.problems.cases import OPTIMUM, START, distance, q
+from tests.problems.training import train
 
 # Each leaves the optimizer's path as it is.
 WRAPPERS = {

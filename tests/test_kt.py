@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import optax_kt
 from optax_kt._betting import _bettor
-from problems.cases import OPTIMUM, START, ZERO, distance, q
-from problems.training import train
 from tests import reference
 from tests.optimizers import path
+from tests.problems.cases import OPTIMUM, START, ZERO, distance, q
+from tests.problems.training import train
 
 GROUPS = pytest.mark.parametrize("group", ["coordinate", "leaf", "global"])
 COLUMNS = {

@@ -7,9 +7,9 @@ import optax
 import pytest
 
 import optax_kt
-from problems.cases import OPTIMUM, START, distance, q
-from problems.training import train
 from tests.optimizers import path
+from tests.problems.cases import OPTIMUM, START, distance, q
+from tests.problems.training import train
 
 PRESETS = pytest.mark.parametrize("preset", [optax_kt.auto, optax_kt.kt_adam])
 

@@ -97,6 +97,11 @@ def test_shared_state_is_never_silently_split(name):
     unchecked = shard_mapped(opt, state, mesh, check_vma=False)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="`shard_map"):
         jax.block_until_ready(advance(opt, params, state, [0], mesh, unchecked))
+    # Whole copies pass. JAX would report the error again at exit if no such run followed it.
+    whole = functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
+    )
+    assert_equals_one_device(name, *advance(opt, params, state, STEPS, mesh, whole))
 
 
 @each(["kt-global", "auto"])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.cases.definitions import CASES
 from benchmarks.tracking import scores, streams
 from tests.optimizers import ALL, path
+from tests.problems.cases import CASES
 
 KT, EXPERTS = ALL["tracking"](0), ALL["experts-tracking"](0)
 

@@ -10,10 +10,10 @@ import pytest
 from optax import projections
 
 import optax_kt
-from problems.cases import distance
-from problems.training import train
 from tests import reference
 from tests.optimizers import path
+from tests.problems.cases import distance
+from tests.problems.training import train
 
 
 @pytest.mark.parametrize(("power", "interpolation"), [(0, 0), (0, 1), (1, 0.5), (2, 0.9)])

@@ -13,7 +13,7 @@ from tqdm import tqdm
 import optax_kt
 from benchmarks.markdown import table
 from benchmarks.quality.methods import nonzero_start
-from problems.cases import CASES, Case, Make
+from tests.problems.cases import CASES, Case, Make
 
 RESULTS = Path(__file__).parents[1] / "results" / "cases.md"
 

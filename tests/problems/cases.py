@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import optax_kt
-from problems.training import Gradient, train
+from tests.problems.training import Gradient, train
 
 Make = Callable[[int], optax.GradientTransformation]  # From the number of steps.
 
