@@ -8,6 +8,7 @@ nav:
   - Choosing an optimizer: choosing.md
   - Moving from Adam: from-adam.md
   - Inside other libraries: hosts.md
+  - Large, stacked and sharded models: large-models.md
   - How the step size is found: step-size.md
   - Averaging, constraints and experts: wrappers.md
   - Tracking a moving target: tracking.md

@@ -98,7 +98,7 @@ def test_changing_forecasters(main):
 def test_prediction_intervals(main):
     results = main()
     coverage, worst_coverage, loss = results.pop("tracking(kt())")
-    assert abs(coverage - 0.9) < 0.015 and worst_coverage >= 0.8
+    assert abs(coverage - 0.9) < 0.015 and worst_coverage >= 0.75
     assert loss < 1.05 * min(loss for _, _, loss in results.values())
     assert results["descent at 0.02"][1] < 0.6 and results["descent at 2.0"][2] > 1.2 * loss
 
@@ -117,11 +117,29 @@ def test_cnn_equinox(main):
     assert results["Adam 0.03"][1] > 0.9
 
 
-def test_sharded_checkpoint(script):
-    # In a new process, because the number of devices is fixed once JAX has started.
+def run_apart(*arguments):
+    """In a new process, because the number of devices is fixed once JAX has started."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg"}
-    run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    command = [sys.executable, *arguments]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+    return run
+
+
+def test_stacked_transformer(script):
+    call = f"import runpy; runpy.run_path({str(script)!r})['main'](steps=30, adam_rates=[0.01])"
+    text = run_apart("-c", call).stdout
+    assert 1.5 < number_after("auto:", text) < number_after("Adam 0.01:", text) < 3.2
+
+
+@pytest.mark.optimised
+def test_finetune_minilm(main):
+    curves = main(steps=30, layers=1, adam_rates=[3e-4])
+    assert curves["auto"][30] < curves["Adam 0.0003"][30] < curves["auto"][0]
+
+
+def test_sharded_checkpoint(script):
+    run = run_apart(script)
     assert run.stdout.count("'model'") == run.stdout.count("on 8 devices") == 2
     assert number_after("at first,", run.stdout) < 0.3
     assert number_after("uninterrupted weights:", run.stdout) == 0

@@ -21,22 +21,24 @@ _LARGE = 2**16
 
 def init(params: Tree, overrides: _layout.Overrides) -> Any:
     """For each batch, the row and column factors of its matrices."""
-    mesh = _placement.mesh_of(params)
+    factors, mesh = {}, _placement.mesh_of(params)
+    for name, (first, *others) in _layout.batches(params, overrides).items():
+        count = (1 + len(others)) * first.sizes()[0]
+        factors[name] = _first_factors(count, first.cuts, first.kernel.dtype, mesh)
+    # `optax.tree.map_params` calls `init` on a tree without leaves, and needs a leaf in this place.
+    return factors or jnp.zeros(())
 
-    def factor(batch: list[Matrix], cut: Cut) -> Factor:
-        count, dtype = len(batch) * batch[0].sizes()[0], batch[0].kernel.dtype
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # Each device makes only its own part.
+def _first_factors(count: int, cuts: tuple[Cut, Cut], dtype: Any, mesh: Any) -> Factors:
+    def factor(cut: Cut) -> Factor:
         energy = jnp.zeros((count, math.prod(cut)), jnp.finfo(dtype).dtype)
         if cut.length == 1:
             return Factor(energy, None, None)
         basis = jnp.tile(jnp.eye(cut.length, dtype=dtype), (count, cut.blocks, 1, 1))
         return Factor(energy, basis, jnp.zeros_like(basis))
 
-    factors = {
-        name: _placement.stored(tuple(factor(batch, cut) for cut in batch[0].cuts), mesh)
-        for name, batch in _layout.batches(params, overrides).items()
-    }
-    # `optax.tree.map_params` calls `init` on a tree without leaves, and needs a leaf in this place.
-    return factors or jnp.zeros(())
+    return _placement.stored(tuple(map(factor, cuts)), mesh)
 
 
 def stack(batch: list[Matrix], leaves: Mapping[int, jax.Array]) -> jax.Array:
