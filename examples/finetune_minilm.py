@@ -39,7 +39,7 @@ def docstrings() -> tuple[np.ndarray, np.ndarray]:
                 n for n in ast.walk(ast.parse(file.read_bytes())) if type(n) is ast.FunctionDef
             )
             labels |= {text[:100]: label for text in map(ast.get_docstring, nodes) if text}
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     tokens = np.zeros((len(labels), LENGTH), np.int32)
     for row, text in zip(tokens, labels, strict=True):
         ids = tokenizer.encode(text).ids[:LENGTH]
