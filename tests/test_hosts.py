@@ -15,7 +15,6 @@ from tests.optimizers import OPTIMIZERS, PRESETS, each
 
 KT_ADAMS = ["kt_adam", "kt_adam-horizon"]
 OTHER_PRESETS = each(name for name in PRESETS if name != "auto-horizon")
-SOME_STARTS_STALL = pytest.mark.xfail(reason="From some starts, `kt_adam` ends above the limit.")
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +22,7 @@ def recipes():
     return types.SimpleNamespace(**pages.run(pages.HOSTS))
 
 
-@each(["auto", *(pytest.param(name, marks=SOME_STARTS_STALL) for name in KT_ADAMS)])
+@OTHER_PRESETS
 def test_numpyro_on_raw_features(recipes, name):
     worst = recipes.negative_elbos(OPTIMIZERS[name](5000)).max()
     assert worst <= (140 if name == "auto" else 170)

@@ -27,12 +27,6 @@ def strong_adam(task):
     return results.finals(task, "strong Adam")
 
 
-@each(["kt_adam", "kt_adam-horizon"])
-def test_numpyro_on_raw_features(name):
-    task = TASKS["svi-breast_cancer-raw"]
-    assert scores(task.problem, task.steps, name, range(4)).max() <= 170
-
-
 @pytest.mark.optimised
 @each(PRESETS)
 def test_ppo_with_one_optimizer_for_actor_and_critic(name):

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from optax_kt._internal import _leaves
 from optax_kt._internal._leaves import Tree
 from optax_kt._presets._layers import Layers
-from optax_kt._presets._step_size import StepSizeState
+from optax_kt._presets._step_size import TIMID, StepSizeState
 
 _BLIND_BET = 1e-3  # For a layer that starts at zero, and so shows no scale.
 
@@ -29,18 +29,21 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
     return jnp.tanh(jnp.maximum(log_ratio, 0))
 
 
-def lean_down(state: StepSizeState) -> jax.Array:
-    """Against bets far above the first."""
+def lean_to_usual(state: StepSizeState) -> jax.Array:
+    """Against bets far above the first and, outside networks, those that noise holds far below."""
     is_network = state.matrices() > 1
     usual = jnp.maximum(10 * state.first_bet, jnp.where(is_network, 0.01, 0.1))
     # Outside networks, a linear model's start or one near zero says nothing of the way to go.
     shows_scale = (state.matrices() == 0) & (state.first_bet > _BLIND_BET)
-    return jnp.where(is_network | shows_scale, -0.5 * _excess(jnp.log(state.step_size / usual)), 0)
+    down = jnp.where(is_network | shows_scale, _excess(jnp.log(state.step_size / usual)), 0)
+    # Where moves keep ending on one side, the coin knows better.
+    noise = jnp.where(is_network, 0, jnp.maximum(1 - 2 * jnp.abs(state.overshoot), 0))
+    return 0.1 * noise * _excess(jnp.log(TIMID * state.first_bet / state.step_size)) - 0.5 * down
 
 
-def lean_down_and_together(state: StepSizeState) -> jax.Array:
+def lean_together(state: StepSizeState) -> jax.Array:
     """Also for a network's laggards: on Adam's direction, noise holds single layers far too low."""
     growth = jnp.log(state.step_size / state.first_bet)
     weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
     common = jnp.sum(weights * growth) / jnp.maximum(weights.sum(), 1)
-    return lean_down(state) + jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), 0)
+    return lean_to_usual(state) + jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), 0)

@@ -19,7 +19,7 @@ _ANCHOR = 0.1  # Step t enters the anchor with this weight over t, so early step
 _POOLING = 0.25  # The whole model's share in each layer's coin.
 _CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
 _FADE = 2  # The bound on the gain falls like this power of the time.
-_TIMID = 0.3  # This share of the first bet is safe on any gradient, for a while.
+TIMID = 0.3  # This share of the first bet is safe on any gradient, for a while.
 _YOUTH = 200  # Later, a fitted network can oscillate on rounding error alone.
 _LEAST_BET = 1e-15  # From 0, a bettor that bets only one way could never recover.
 
@@ -154,7 +154,7 @@ def _play(
     time = jnp.maximum(age, 1).astype(dtype)
 
     peak, is_spent = _spent(size, state, age)
-    timid = _TIMID * state.first_bet
+    timid = TIMID * state.first_bet
 
     # What the coin is slow to tell: steps that are too long, or that rounding swallows whole.
     latest = _reduce.finite_part(uphill / jnp.where(spread > 0, spread, 1))
