@@ -13,7 +13,6 @@ from scipy.spatial.distance import cdist
 from tests import pages
 from tests.optimizers import OPTIMIZERS, PRESETS, each
 
-KT_ADAMS = ["kt_adam", "kt_adam-horizon"]
 OTHER_PRESETS = each(name for name in PRESETS if name != "auto-horizon")
 
 
