@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_kt._internal import _reduce
 from optax_kt._internal._leaves import Tree
 from optax_kt._presets import _eigenbasis, _layout, _placement
 from optax_kt._presets._eigenbasis import Factor, Factors
@@ -100,7 +101,7 @@ def _zero_after(earlier: Tree) -> jax.Array | None:
     XLA would otherwise work on all matrices at once, and hold several copies of the whole model.
     """
     corners = [x[(0,) * x.ndim] for x in jax.tree.leaves(earlier) if x.size >= _LARGE]
-    return jnp.fmin(jnp.abs(jax.lax.stop_gradient(sum(corners))), 0) if corners else None
+    return 0 * _reduce.finite_part(jax.lax.stop_gradient(sum(corners)).real) if corners else None
 
 
 def _wait(array: jax.Array, zero: jax.Array | None) -> jax.Array:
