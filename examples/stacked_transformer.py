@@ -89,7 +89,7 @@ def train(name: str, opt: optax.GradientTransformation, steps: int) -> dict[int,
     return curve
 
 
-def main(steps: int = 300, adam_rates: Sequence[float] = (0.003, 0.01, 0.03)) -> None:
+def main(steps: int = 300, adam_rates: Sequence[float] = (0.001, 0.003, 0.01)) -> None:
     optimizers = {"auto": optax_kt.auto(total_steps=steps)}
     for rate in adam_rates:
         schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps)

@@ -104,14 +104,9 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
             given = _kronecker.Leaves(leaves, ahead, *clocks)
             steps, factors = _kronecker.whiten(batches, given, state.factors, state.count)
         else:
-            news = map(_reduce.real_product, leaves, leaves)
+            news, weights = map(_reduce.real_product, leaves, leaves), _leaves.entries(weight)
             squares = list(
-                map(
-                    _eigenbasis.blend,
-                    jax.tree.leaves(state.mean_square),
-                    news,
-                    _leaves.entries(weight),
-                )
+                map(_eigenbasis.blend, jax.tree.leaves(state.mean_square), news, weights)
             )
             steps, factors = list(map(_eigenbasis.adam_step, ahead, squares)), None
             mean_square = jax.tree.unflatten(structure, squares)

@@ -30,7 +30,6 @@ def init(params: Tree, overrides: _layout.Overrides) -> Any:
     return factors or jnp.zeros(())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # Each device makes only its own part.
 def _first_factors(count: int, cuts: tuple[Cut, Cut], dtype: Any, mesh: Any) -> Factors:
     def factor(cut: Cut) -> Factor:
         energy = jnp.zeros((count, math.prod(cut)), jnp.finfo(dtype).dtype)

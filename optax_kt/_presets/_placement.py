@@ -37,6 +37,8 @@ def _spread(array: jax.Array, choices: list, mesh: Mesh | AbstractMesh | None = 
                 names[axis] += (name,)
                 break
     sharding = NamedSharding(mesh, jax.P(*names))
+    if isinstance(mesh, Mesh):
+        return jax.device_put(array, sharding)
     place = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
     return place(array, sharding)
 
