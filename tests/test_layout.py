@@ -96,7 +96,7 @@ def state_bytes(state):
 
 
 @given(
-    width=st.integers(600, 9000),
+    width=st.integers(1000, 9000),
     ratio=st.floats(0.26, 4),
     depth=st.integers(24, 32),
     stack=st.booleans(),

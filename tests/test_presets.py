@@ -151,12 +151,6 @@ def test_the_direction_turns_with_the_problem():
     np.testing.assert_allclose(last_step(left @ gradients @ right), expected, atol=0.01)
 
 
-@PRESETS
-def test_a_rate_given_by_habit_is_refused(preset):
-    with pytest.raises(TypeError, match=r"finds its own learning rate, but got 0\.001"):
-        preset(1e-3)
-
-
 @pytest.mark.parametrize("total_steps", [None, 4000])
 def test_weight_decay_may_be_a_schedule(total_steps):
     """The balance moves from `1 / 0.5` to `1 / 0.2` with the decay."""

@@ -1,12 +1,10 @@
 """The steps that the presets bet on: guarded momentum, whitened by entry or by matrix."""
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optax_kt._internal import _leaves, _reduce
@@ -85,8 +83,8 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         # Each layer keeps its own time, so one that starts late or pauses takes no giant step.
         age = jnp.where(active, optax.safe_increment(state.age), state.age)
         time = jnp.maximum(age, 1).astype(layers.dtype)
-        batches = {} if overrides is None else _layout.batches(gradients, overrides)
-        ramp = jnp.where(_whitened_vectors(batches, len(leaves)), 0, _RAMP / (time + 2 * _RAMP))
+        batches = _layout.batches(gradients, overrides or ())
+        ramp = 0 if _has_lone_vector(batches) else _RAMP / (time + 2 * _RAMP)
         first_weight = jnp.maximum(ramp, (1 - _MOMENTUM) / (1 - _MOMENTUM**time))
         # A short, fixed window would forget rare large gradients, and so move the optimum.
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
@@ -122,12 +120,10 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _whitened_vectors(batches: dict[str, list[_layout.Matrix]], leaves: int) -> np.ndarray:
-    """Which leaves they are. Their steps are nearly Newton's, and too rash with less momentum."""
-    found = np.zeros(leaves, bool)
-    for matrix in itertools.chain(*batches.values()):
-        found[matrix.positions()] = matrix.factor_entries() > 0 and 1 in map(math.prod, matrix.cuts)
-    return found
+def _has_lone_vector(batches: dict[str, list[_layout.Matrix]]) -> bool:
+    """Whether the model fits a vector outside a network. Such fits need all the momentum."""
+    firsts = (batch[0] for batch in batches.values())
+    return any(m.factor_entries() > 0 and 1 in map(math.prod, m.cuts) for m in firsts)
 
 
 @jax.jit

@@ -16,7 +16,7 @@ def power_step(covariance: jax.Array) -> jax.Array:
     It separates directions whose eigenvalues are far apart at once, and the others with repetition.
     """
     diagonal = jax.lax.stop_gradient(jnp.diagonal(covariance, axis1=-2, axis2=-1).real)
-    order = jnp.argsort(diagonal, descending=True)
+    order = jnp.argsort(diagonal, descending=True).astype(jnp.int32)
     index = jax.lax.broadcasted_iota(jnp.int32, order.shape, order.ndim - 1)
     start = jnp.where(index[..., :, None] == order[..., None, :], jnp.ones_like(covariance), 0)
     # Each column on a scale whose square cannot underflow.

@@ -205,7 +205,7 @@ def _build(
     if max_step_size is not None:
         ceiling = jnp.minimum(ceiling, as_float(max_step_size))
     base = optax.chain(direction(overrides), decay_weights())
-    lean = _prior.lean_together if overrides is None else _prior.lean_to_usual
+    lean = _prior.lean_down_and_up if overrides is None else _prior.lean_down
     if total_steps is None:
 
         def lean_on_slowed_bets(state: StepSizeState) -> jax.Array:

@@ -1,5 +1,7 @@
 """What the presets expect of a step size before the coins have spoken, in Adam's units."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -29,21 +31,21 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
     return jnp.tanh(jnp.maximum(log_ratio, 0))
 
 
-def lean_to_usual(state: StepSizeState) -> jax.Array:
-    """Against bets far above the first and, outside networks, those that noise holds far below."""
+def lean_down(state: StepSizeState) -> jax.Array:
+    """Against bets far above the first."""
     is_network = state.matrices() > 1
     usual = jnp.maximum(10 * state.first_bet, jnp.where(is_network, 0.01, 0.1))
     # Outside networks, a linear model's start or one near zero says nothing of the way to go.
     shows_scale = (state.matrices() == 0) & (state.first_bet > _BLIND_BET)
-    down = jnp.where(is_network | shows_scale, _excess(jnp.log(state.step_size / usual)), 0)
-    # Where moves keep ending on one side, the coin knows better.
-    noise = jnp.where(is_network, 0, jnp.maximum(1 - 2 * jnp.abs(state.overshoot), 0))
-    return 0.1 * noise * _excess(jnp.log(TIMID * state.first_bet / state.step_size)) - 0.5 * down
+    return jnp.where(is_network | shows_scale, -0.5 * _excess(jnp.log(state.step_size / usual)), 0)
 
 
-def lean_together(state: StepSizeState) -> jax.Array:
-    """Also for a network's laggards: on Adam's direction, noise holds single layers far too low."""
+def lean_down_and_up(state: StepSizeState) -> jax.Array:
+    """Also for laggards: on Adam's direction, noise holds single layers far too low."""
     growth = jnp.log(state.step_size / state.first_bet)
     weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
     common = jnp.sum(weights * growth) / jnp.maximum(weights.sum(), 1)
-    return lean_to_usual(state) + jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), 0)
+    # Where moves keep ending on one side, the coin knows better.
+    noise = jnp.maximum(1 - 2 * jnp.abs(state.overshoot), 0)
+    alone = 0.1 * noise * _excess(math.log(TIMID) - growth)
+    return lean_down(state) + jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), alone)
