@@ -70,7 +70,7 @@ def test_each_argument_changes_the_path(factory, change):
 
 @pytest.mark.parametrize("factory", [kt, auto, kt_adam, experts])
 def test_a_learning_rate_passed_by_habit_is_refused(factory):
-    with pytest.raises(TypeError, match="positional|finds its own learning rate"):
+    with pytest.raises(TypeError, match=r"positional|finds its own learning rate"):
         factory(1e-3)
 
 

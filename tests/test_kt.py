@@ -195,8 +195,8 @@ def test_a_change_to_the_round_changes_the_optimizer(group, monkeypatch):
         (optax_kt.kt(), 16),
         (optax_kt.kt_adam(total_steps=9), 17),
         (optax_kt.kt_adam(), 21),
-        (optax_kt.auto(total_steps=9), 13),
-        (optax_kt.auto(), 17),
+        (optax_kt.auto(total_steps=9), 13.25),  # A mean square for each row of 16.
+        (optax_kt.auto(), 17.25),
     ],
 )
 def test_state_bytes_for_each_parameter(opt, size):

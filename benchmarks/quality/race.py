@@ -38,7 +38,7 @@ class _Runner:
         return {
             "steps": self.steps,
             "loss": records.encode(self.loss),
-            "seconds": round(np.median(self.seconds), 4),
+            "seconds": float(f"{np.median(self.seconds):.4g}"),
             "compile_seconds": round(self.compile_seconds, 2),
         }
 

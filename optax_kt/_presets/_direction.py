@@ -1,6 +1,5 @@
 """The steps that the presets bet on: guarded momentum, whitened by entry or by matrix."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -122,8 +121,7 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
 
 def _has_lone_vector(batches: dict[str, list[_layout.Matrix]]) -> bool:
     """Whether the model fits a vector outside a network. Such fits need all the momentum."""
-    firsts = (batch[0] for batch in batches.values())
-    return any(m.factor_entries() > 0 and 1 in map(math.prod, m.cuts) for m in firsts)
+    return any(not m.axes.outputs and m.factor_entries() for b in batches.values() for m in b)
 
 
 @jax.jit
