@@ -100,7 +100,11 @@ def _zero_after(earlier: Tree) -> jax.Array | None:
     XLA would otherwise work on all matrices at once, and hold several copies of the whole model.
     """
     corners = [x[(0,) * x.ndim] for x in jax.tree.leaves(earlier) if x.size >= _LARGE]
-    return 0 * _reduce.finite_part(jax.lax.stop_gradient(sum(corners)).real) if corners else None
+    return (
+        0 * _reduce.finite_part(jax.lax.stop_gradient(jnp.stack(corners).sum()).real)
+        if corners
+        else None
+    )
 
 
 def _wait(array: jax.Array, zero: jax.Array | None) -> jax.Array:
