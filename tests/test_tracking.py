@@ -268,6 +268,7 @@ def test_experts_still_switch_after_a_spike(spike):
     assert weights[3099, 0] > 0.99 and weights[-1, 1] > 0.9
 
 
+@pytest.mark.optimised
 def test_a_target_is_followed_into_and_out_of_a_set():
     targets = jnp.array([[3.0, 0.25, -1.0], [0.5, 2.0, 0.75]])
 
