@@ -268,7 +268,6 @@ def test_experts_still_switch_after_a_spike(spike):
     assert weights[3099, 0] > 0.99 and weights[-1, 1] > 0.9
 
 
-@pytest.mark.optimised
 def test_a_target_is_followed_into_and_out_of_a_set():
     targets = jnp.array([[3.0, 0.25, -1.0], [0.5, 2.0, 0.75]])
 
@@ -280,6 +279,39 @@ def test_a_target_is_followed_into_and_out_of_a_set():
 
     errors = jobs.Draw().fit(IN_BOX, loss, jnp.zeros(3), 8000, distances)[1]
     assert errors[4200:6000, 0].max() < 0.01 and errors[6200:, 1].max() < 0.01
+
+
+SETS = {
+    "box": UNIT_BOX,
+    "ball": optax.projections.projection_l2_ball,
+    "diamond": optax.projections.projection_l1_ball,
+    "simplex": optax.projections.projection_simplex,
+}
+
+
+@pytest.mark.parametrize("project", SETS.values(), ids=SETS)
+def test_a_target_that_jumps_around_a_set_is_reached_and_held(project):
+    opt = optax_kt.tracking(optax_kt.constrained(PLAIN_KT, project))
+
+    @jax.jit
+    def errors(draw):
+        targets = 0.5 + 1.2 * draw.normal(0, 0, 4, 5)
+        best = jax.vmap(project)(targets)
+
+        def loss(x, time):
+            return jnp.sum((x - targets[time // 2000]) ** 2) / 2
+
+        def distance(x, _, time):
+            return jnp.abs(x - best[time // 2000]).max()
+
+        return draw.fit(opt, loss, project(jnp.zeros(5)), 8000, distance)[1].reshape(4, 2000)
+
+    @given(seed=st.integers(0, 10_000), exponent=st.floats(-6, 6))
+    @settings(max_examples=10, phases=["generate"])
+    def check(seed, exponent):
+        assert errors(jobs.Draw(seed, 10.0**exponent))[:, 1000:].max() < 0.01
+
+    check()
 
 
 # Arrays of a `Bowl` broadcast to the axes round, seed and entry.

@@ -19,6 +19,8 @@ from optax_kt._wrappers._tracking._review import Review, without
 WINDOW = 64
 # The share of the recent moves along the gradient that a step at the loud stride supersedes.
 HEALING = 0.15
+# Beyond so many strides, a move was mostly the other candidate's, and would flood the trace.
+OWN_REACH = 8.0
 # Each entry's mean square starts out as the mean of all entries, worth this many rounds.
 POOLING = 6.0
 
@@ -67,7 +69,7 @@ def init(params: Tree, *, step_size: jax.Array) -> DescentState:
     )
 
 
-def _peak(tree: Tree) -> jax.Array:
+def peak_of(tree: Tree) -> jax.Array:
     dtype = _leaves.scalar_dtype(tree)
     return jnp.stack([jnp.abs(leaf).max().astype(dtype) for leaf in jax.tree.leaves(tree)]).max()
 
@@ -76,7 +78,7 @@ def _size(tree: Tree, anchor: jax.Array) -> jax.Array:
     return _reduce.safe_sqrt(_reduce.tree_dot(tree, tree, anchor) / float(optax.tree.size(tree)))
 
 
-def _ratio(value: jax.Array, size: jax.Array) -> jax.Array:
+def ratio(value: jax.Array, size: jax.Array) -> jax.Array:
     return value / jnp.where(size > 0, size, 1)
 
 
@@ -121,10 +123,10 @@ def _steer(
     """The direction of the next step, and the state after a bet on the recent moves."""
     age = state.age.astype(calmness.dtype)
     # Each move counts over its stride. Else one overshoot is blamed on many steps after it.
-    made = _each(lambda move: _clipped(move, state.step_size, _loudness.LEAP), review.made)
+    made = _each(lambda move: _clipped(move, state.step_size, OWN_REACH), review.made)
     trace = optax.tree.add(state.trace, made)
     agreement = -_reduce.tree_dot(gradients, trace, age)
-    pull = _ratio(agreement, _reduce.safe_sqrt(_reduce.tree_dot(trace, trace, age)))
+    pull = ratio(agreement, _reduce.safe_sqrt(_reduce.tree_dot(trace, trace, age)))
     win, strides = _strides.toss(state.strides, pull, state.loudness, age)
     strides = _strides.settle(strides, review.granted * win, calmness, state.loudness, state.limit)
 
@@ -135,7 +137,7 @@ def _steer(
     strides = _strides.take(strides, calmness, _size(direction, age))
 
     # Steep directions heal soonest. Without this, they would outvote the flat ones, which lag.
-    along = _ratio(agreement, -_reduce.tree_dot(gradients, direction, age))
+    along = ratio(agreement, -_reduce.tree_dot(gradients, direction, age))
     healed = HEALING * jnp.minimum(strides.used / strides.loud, 1) * along
     kept = jnp.asarray(1 - 1 / WINDOW, age.dtype)
     trace = _leaves.combined(kept, -kept * healed, trace, direction)
@@ -149,9 +151,9 @@ def update(
     finite = _each(_reduce.finite_part, gradients)
     # The gradient of a held entry never fades, and would drown the others.
     gradients = without(review.held, finite)
-    point, peak = optax.tree.cast_like(params, gradients), _peak(gradients)
+    point, peak = optax.tree.cast_like(params, gradients), peak_of(gradients)
     # Here, not in `init`, because the weights may have been loaded since.
-    reach = jax.lax.stop_gradient(_peak(point)) + _leaves.reach(_leaves.narrowest_dtype(params))
+    reach = jax.lax.stop_gradient(peak_of(point)) + _leaves.reach(_leaves.narrowest_dtype(params))
     level = state.loudness.level
     level = jnp.where(level > 0, level, jnp.where(peak > 0, peak, 1))
     state = before._replace(

@@ -11,7 +11,7 @@ import optax
 from optax_kt._internal import _leaves
 from optax_kt._internal._leaves import Tree
 from optax_kt._wrappers._constrained import ConstrainedState, constrained
-from optax_kt._wrappers._tracking import _descent, _referee, _review
+from optax_kt._wrappers._tracking import _descent, _referee, _review, _walls
 
 # The referee's prior, for the follower and for `opt`. Trusted more, `opt` wins the lead by luck.
 TRUST = np.array([1023, 1]) / 1024
@@ -89,6 +89,9 @@ def play(
 ) -> tuple[Tree, optax.OptState, Pair]:
     """Round `count`: the change in the blend of the two points, and the next states."""
     wide, point = (optax.tree.cast_like(tree, pair.gap) for tree in (gradients, params))
+    project = functools.partial(_project, opt)
+    if isinstance(inner_state, ConstrainedState):
+        wide, last_bit = _walls.free_part(project, wide, point, _unwrapped(pair.follower))
     review, record = _review.review(pair.record, wide, params)
     # Where moves are altered, `opt` sits out: it would win with a point that is a fiction.
     gap, heard = (_review.without(review.altered, tree) for tree in (pair.gap, wide))
@@ -116,7 +119,7 @@ def play(
     moves = _each(jnp.where, review.held, step, moves)
     moves = _each(jnp.where, _each(jnp.isfinite, wide), moves, review.way_back)
     if isinstance(inner_state, ConstrainedState):
-        moves = optax.tree.sub(_project(opt, optax.tree.add(point, moves)), point)
+        moves = optax.tree.sub(project(optax.tree.add(point, moves, last_bit)), point)
     moves = optax.tree.cast_like(moves, gradients)
     record = _review.note(record, wide, point, moves, review.held)
     pair = pair._replace(gap=_leaves.scaled(1 - drawn, apart), record=record, follower=follower)
