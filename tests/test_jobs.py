@@ -83,7 +83,7 @@ def compiled(job, make, **sizes):
 @pytest.mark.parametrize(("job", "sizes", "limit"), [case_of(*variant) for variant in VARIANTS])
 def test_job_at_other_sizes_seeds_and_scales(job, sizes, limit, name):
     @given(seed=st.integers(1, 10_000), exponent=st.floats(-8, 8))
-    @settings(max_examples=4, phases=["generate"])
+    @settings(max_examples=100 if job is jobs.undefined_region else 4, phases=["generate"])
     def check(seed, exponent):
         error = compiled(job, OPTIMIZERS[name], **sizes)(jobs.Draw(seed, 10.0**exponent))
         assert error <= (limit or 1.2 * compiled(job, adam, **sizes)(jobs.Draw(seed)))

@@ -82,8 +82,7 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         # Each layer keeps its own time, so one that starts late or pauses takes no giant step.
         age = jnp.where(active, optax.safe_increment(state.age), state.age)
         time = jnp.maximum(age, 1).astype(layers.dtype)
-        batches = _layout.batches(gradients, overrides or ())
-        ramp = 0 if _has_lone_vector(batches) else _RAMP / (time + 2 * _RAMP)
+        ramp = 0 if _is_linear_fit(leaves) else _RAMP / (time + 2 * _RAMP)
         first_weight = jnp.maximum(ramp, (1 - _MOMENTUM) / (1 - _MOMENTUM**time))
         # A short, fixed window would forget rare large gradients, and so move the optimum.
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
@@ -95,8 +94,8 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         ahead = [
             (1 - _LOOKAHEAD) * m + _LOOKAHEAD * g for m, g in zip(momenta, leaves, strict=True)
         ]
-        if factored:
-            mean_square = None
+        if overrides is not None:
+            mean_square, batches = None, _layout.batches(gradients, overrides)
             clocks = map(_leaves.entries, (weight, time))
             given = _kronecker.Leaves(leaves, ahead, *clocks)
             steps, factors = _kronecker.whiten(batches, given, state.factors, state.count)
@@ -119,9 +118,9 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _has_lone_vector(batches: dict[str, list[_layout.Matrix]]) -> bool:
-    """Whether the model fits a vector outside a network. Such fits need all the momentum."""
-    return any(not m.axes.outputs and m.factor_entries() for b in batches.values() for m in b)
+def _is_linear_fit(leaves: list[jax.Array]) -> bool:
+    """Vectors and at most one matrix. Such fits need all the momentum from the start."""
+    return sum(leaf.ndim > 1 for leaf in leaves) < 2 and any(leaf.ndim for leaf in leaves)
 
 
 @jax.jit

@@ -13,6 +13,8 @@ from optax_kt._presets._layers import Layers
 
 # Averages of gradients this far above all recent ones are stale, and would stall the layer.
 _FALL = 2.0**8
+# A fall within so many steps shows that the start was steep. Later, the model may just be fitted.
+YOUTH = 200
 # Each change of unit upsets the averages downstream, so it follows the bound only from this far.
 _SLACK = 2.0**10
 # Rare large gradients often carry the signal, so only those far above the others are clipped.
@@ -28,7 +30,8 @@ class GuardState(NamedTuple):
     Attributes:
         bound: The learned bound on the gradient's entries.
         unit: What the gradient is divided by; 0 until it is nonzero.
-        recent: The largest entry of late; it fades like the tenth power of the time.
+        recent: The largest entry of late; it fades like the tenth power of the time, and by a
+            fifth in each early step that is far below it.
         fall: By how much the last step lowered the bound and the unit; mostly 1.
         is_vector_bias: Which leaves are a layer's bias with several entries.
         tally: Skipped and clipped entries. Read it through `diagnostics`.
@@ -93,6 +96,7 @@ def guard(
     limit = jnp.minimum(state.bound, bound)
 
     fade = jnp.where(size > 0, 1 - 10 / (age.astype(size.dtype) + 300), 1)
+    fade = jnp.where((size > 0) & (age < YOUTH) & (size < state.recent / _FALL), 0.8, fade)
     recent = jnp.maximum(jnp.minimum(size, bound / _HEADROOM), fade * state.recent)
     has_room = (size > 0) & (bound > _FALL * _SLACK**2 * jnp.finfo(bound.dtype).tiny)
     fall = jnp.where(has_room & (recent < bound / (_HEADROOM * _FALL)), _FALL, jnp.ones_like(size))

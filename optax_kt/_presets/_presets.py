@@ -182,8 +182,8 @@ def open_ended(age: jax.Array) -> jax.Array:
     return _warm_up(age) * _slowing(age)
 
 
-def _fall(base_state: tuple) -> jax.Array:
-    return base_state[0].guard.fall
+def _guard_of(base_state: tuple) -> _guard.GuardState:
+    return base_state[0].guard
 
 
 def _build(
@@ -212,18 +212,11 @@ def _build(
             slowing = _slowing(state.age.astype(state.step_size.dtype))
             return lean(state._replace(step_size=slowing * state.step_size))
 
-        habits = Habits(open_ended, lean_on_slowed_bets, _fall, takes_sizes=True)
+        habits = Habits(open_ended, lean_on_slowed_bets, _guard_of)
         opt = watched(tail_averaged(bettors(base, _prior.first_bet, None, ceiling, habits)))
     else:
-        opt = watched(
-            bettors(
-                base,
-                _prior.first_bet,
-                decay,
-                ceiling,
-                Habits(_warm_up, lean, _fall, takes_sizes=True),
-            )
-        )
+        habits = Habits(_warm_up, lean, _guard_of)
+        opt = watched(bettors(base, _prior.first_bet, decay, ceiling, habits))
 
     def wrap(watch: WatchState) -> PresetState:
         return PresetState(

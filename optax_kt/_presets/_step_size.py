@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from optax_kt._betting import _bettor
 from optax_kt._internal import _leaves, _reduce
 from optax_kt._internal._leaves import Tree
+from optax_kt._presets._guard import YOUTH, GuardState
 from optax_kt._presets._layers import Layers, positions
 from optax_kt._presets._watch import Sighting
 
@@ -20,7 +21,6 @@ _POOLING = 0.25  # The whole model's share in each layer's coin.
 _CARRY = 0.75  # The parameters' share when the lead follows a change in the bet.
 _FADE = 2  # The bound on the gain falls like this power of the time.
 TIMID = 0.3  # This share of the first bet is safe on any gradient, for a while.
-_YOUTH = 200  # Later, a fitted network can oscillate on rounding error alone.
 _LEAST_BET = 1e-15  # From 0, a bettor that bets only one way could never recover.
 
 
@@ -56,8 +56,7 @@ class Habits(NamedTuple):
 
     pace: Callable = jnp.ones_like  # A schedule in each layer's own age.
     lean: Callable = lambda state: 0  # Added to the coins.
-    fall: Callable = lambda base_state: 1  # By how much the base has just lengthened its steps.
-    takes_sizes: bool = False  # Whether it uses `Sighting.sizes`.
+    guard: Callable[[Any], GuardState] | None = None  # Finds it in the base's state.
 
 
 def fraction(coin_sum: jax.Array, square_sum: jax.Array) -> jax.Array:
@@ -97,9 +96,11 @@ def bettors(
     def update(
         gradients: Tree, state: StepSizeState, params: Tree, *, sighting: Sighting, **extra: Any
     ) -> tuple[Tree, StepSizeState]:
-        extra |= {"sizes": sighting.sizes} if habits.takes_sizes else {}
+        extra |= {"sizes": sighting.sizes} if habits.guard else {}
         steps, inner_state = base.update(gradients, state.inner_state, params, **extra)
-        settings = 1.0 if decay is None else decay(state.count), ceiling, habits.fall(inner_state)
+        guard = habits.guard(inner_state) if habits.guard else None
+        news = (guard.fall, guard.recent) if guard else (1, 0)
+        settings = 1.0 if decay is None else decay(state.count), ceiling, *news
         outer = state._replace(inner_state=None)
         moves, outer = _play(steps, outer, sighting, settings, habits)
         return moves, outer._replace(inner_state=inner_state)
@@ -116,15 +117,10 @@ def _as_coin(gain: jax.Array, bound: jax.Array, time: jax.Array) -> tuple[jax.Ar
     return gain / unit, jnp.where(size > 0, followed, bound)
 
 
-def _spent(size: jax.Array, state: StepSizeState, age: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The new peak, and whether `size` is so far below it that it may be rounding error."""
-    floor, last = jnp.where(age > 2, state.peak, 0), jnp.where(state.peak > 0, state.peak, size)
-    peak = size.clip(floor, last * (1 + 2 / jnp.maximum(age.astype(size.dtype) - 20, 2)))
-    is_spent = size < 8 * jnp.finfo(size.dtype).eps * peak
-    # Rounding error leads on. What pulls back is real, and the start was just steep.
-    is_trusted = (age < _YOUTH) | (state.matrices() < 2)
-    is_real = jnp.any(is_spent & is_trusted & (size > 0) & (state.overshoot > 0.5))
-    return jnp.where(is_spent & is_real, size, peak), is_spent & ~is_real
+def _new_peak(peak: jax.Array, size: jax.Array, age: jax.Array) -> jax.Array:
+    """The largest size so far. A spike in the first steps is forgotten, and a later one cut."""
+    floor, last = jnp.where(age > 2, peak, 0), jnp.where(peak > 0, peak, size)
+    return size.clip(floor, last * (1 + 2 / jnp.maximum(age.astype(size.dtype) - 20, 2)))
 
 
 def _terms(gradient: jax.Array, moved: jax.Array, lead: jax.Array) -> tuple[list, list]:
@@ -144,7 +140,7 @@ def _play(
     steps: Tree, state: StepSizeState, seen: Sighting, settings: tuple, habits: Any
 ) -> tuple[Tree, StepSizeState]:
     dtype = state.wealth.dtype
-    decay, ceiling, fall, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
+    decay, ceiling, fall, recent, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
     layers, limit = Layers(state.layer, state.count, dtype), jnp.minimum(ceiling, reach / 16)
     lead = optax.tree.add(_leaves.times(state.kept, state.lead), seen.moved)
     gain, uphill, spread, moved = layers.reduce(_terms, seen.gradients, seen.moved, lead)
@@ -153,7 +149,10 @@ def _play(
     age = jnp.where(active, optax.safe_increment(state.age), state.age)
     time = jnp.maximum(age, 1).astype(dtype)
 
-    peak, is_spent = _spent(size, state, age)
+    # A steep start sets no scale for the run.
+    steepness = jnp.where(age < YOUTH, fall, 1)
+    peak = _new_peak(state.peak / steepness, size, age)
+    is_spent = size < 8 * jnp.finfo(dtype).eps * peak  # It may be rounding error.
     timid = TIMID * state.first_bet
 
     # What the coin is slow to tell: steps that are too long, or that rounding swallows whole.
@@ -163,11 +162,12 @@ def _play(
     setback = jnp.where(seen.retreated, 0.25, jnp.where(drifts | (overshoot > 0.6), 0.98, 1))
     # After a fall, the steps stay about as long as they really were.
     setback = setback.astype(dtype) / jnp.clip(state.step_size / timid, jnp.sqrt(fall), fall)
-    stuck = active & (state.rate > 0) & (moved == 0)
+    # A step that vanishes with its gradient has arrived, and a higher bet would only upset it.
+    stuck = (size > recent / 16) & (state.rate > 0) & (moved == 0)
     keep = setback * jnp.where(stuck, 0.5, jnp.where(active, 1 - _ANCHOR / time, 1))
 
     # The coin: would more of the lead have lowered the loss?
-    shrink = jnp.where(fall > 1, setback, 1)
+    shrink = jnp.where(fall > 1, setback / steepness, 1)
     own, bound = _as_coin(keep * gain, shrink * state.bound, time)
     total = jnp.sum(keep * gain, where=layers.kernels())
     shared, model_bound = _as_coin(total, shrink.min() * state.model_bound, time.max())
