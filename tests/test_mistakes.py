@@ -140,3 +140,9 @@ def test_an_edited_initial_wealth_begins_a_new_game(group, grad_bound):
     assert np.all((before["bias"] < after["bias"]) & (after["bias"] < 10))
     assert optax_kt.diagnostics(state)["min_wealth"] > 100 / 16 - 1e-3
     assert theory.certificate(state, start).bound == np.inf
+
+
+@pytest.mark.parametrize("preset", [optax_kt.auto, optax_kt.kt_adam])
+def test_an_edit_of_total_steps_in_the_state_is_not_ignored(preset):
+    with pytest.raises(KeyError, match="total_steps"):
+        optax.tree.set(preset(total_steps=10).init(jnp.zeros(2)), total_steps=20)

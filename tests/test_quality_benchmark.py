@@ -10,30 +10,21 @@ import pytest
 import scipy.integrate
 import scipy.optimize
 
-from benchmarks.quality import (
-    cartpole,
-    convex,
-    fortunes,
-    layers,
-    odes,
-    pinns,
-    ppo,
-    records,
-    storage,
-    transformer,
-)
+from benchmarks.quality import convex, odes, pinns, records, storage, transformer
 from benchmarks.quality.__main__ import QUICK_TASKS, main
 from benchmarks.quality.methods import ADAM, METHODS, PRESETS, muon_axes, two_rates
 from benchmarks.quality.plots import plots
 from benchmarks.quality.race import race
-from benchmarks.quality.schedules import warmup_linear
 from benchmarks.quality.scores import Scores
 from benchmarks.quality.sweep import measure, search
 from benchmarks.quality.tables import tables
 from benchmarks.quality.targets import TARGETS
-from benchmarks.quality.task import KINDS, SPLITS, Carry, Loop, Problem, Run, Task
+from benchmarks.quality.task import KINDS, SPLITS, Task
 from benchmarks.quality.tasks import TASKS
-from benchmarks.quality.training import CHECKPOINTS, fit, train
+from benchmarks.quality.training import CHECKPOINTS, train
+from tests.problems import cartpole, fortunes, layers, ppo
+from tests.problems.loops import Carry, Loop, Problem, Run, fit
+from tests.problems.schedules import warmup_linear
 
 
 def square(params, key=None):
@@ -216,7 +207,7 @@ def test_tasks_trace_with_a_traced_optimizer_and_pass_it_params(name):
 
         return fit(TASKS[name].problem, optax.stateless(update), 32, seed)[1]
 
-    assert jax.eval_shape(run, 0.1, 0).shape == (len(CHECKPOINTS),)
+    assert jax.eval_shape(run, 0.1, 0).shape == (1,)
     assert calls == [True]
 
 

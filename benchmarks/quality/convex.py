@@ -14,9 +14,9 @@ import numpy as np
 import optax
 
 from benchmarks.quality import data
-from benchmarks.quality.layers import cross_entropy, dense, sample
 from benchmarks.quality.storage import on_disk
-from benchmarks.quality.task import Params, Problem
+from tests.problems.layers import cross_entropy, dense, sample
+from tests.problems.loops import Params, Problem
 
 Loss = Literal["logistic", "softmax", "squares", "absolute"]
 Features = Literal["raw", "std"]

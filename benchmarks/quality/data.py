@@ -102,9 +102,3 @@ def standardise(x: np.ndarray) -> np.ndarray:
     """Columns of mean 0 and variance 1; a constant column becomes 0."""
     spread = x.std(0)
     return (x - x.mean(0)) / np.where(spread > 0, spread, 1)
-
-
-def hold_out(count: int, *arrays: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Training rows and `count` held-out rows of each array, by one fixed shuffle."""
-    order = np.random.default_rng(0).permutation(len(arrays[0]))
-    return [a[order[count:]] for a in arrays], [a[order[:count]] for a in arrays]

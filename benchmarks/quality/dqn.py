@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.quality import cartpole
-from benchmarks.quality.layers import init_mlp, mlp
-from benchmarks.quality.task import Carry, Loop, Params, Run
-from benchmarks.quality.training import descend
+from tests.problems import cartpole
+from tests.problems.layers import init_mlp, mlp
+from tests.problems.loops import Carry, Loop, Params, Run, descend
 
 AGENTS, CARTS, BATCH = 8, 10, 64
 DISCOUNT, MAX_NORM = 0.99, 10.0

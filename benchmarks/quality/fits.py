@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy import stats
 
 from benchmarks.quality import data
-from benchmarks.quality.task import Params, Problem
+from tests.problems.loops import Params, Problem
 
 FLOOR = 1e-3
 

@@ -20,9 +20,10 @@ import optax
 from optax import contrib
 
 import optax_kt
-from benchmarks.quality.schedules import warmup_cosine, warmup_linear
-from benchmarks.quality.task import NETWORKS, Params, Task
-from benchmarks.quality.training import Factory, Weights, last_iterate
+from benchmarks.quality.task import NETWORKS, Task
+from benchmarks.quality.training import Factory
+from tests.problems.loops import Params, Weights, last_iterate
+from tests.problems.schedules import warmup_cosine, warmup_linear
 
 Group = Literal["adam", "muon", "peer", "ours", "ablation"]
 Optimizer = optax.GradientTransformation

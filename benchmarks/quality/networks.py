@@ -14,12 +14,12 @@ import numpy as np
 import optax
 import scipy.ndimage
 
-from benchmarks.quality import data, layers, transformer
-from benchmarks.quality.layers import cross_entropy, init_mlp, mlp, sample
-from benchmarks.quality.schedules import warmup_cosine
+from benchmarks.quality import data, transformer
 from benchmarks.quality.storage import on_disk
-from benchmarks.quality.task import Params, Problem
-from benchmarks.quality.training import fit
+from tests.problems import layers
+from tests.problems.layers import cross_entropy, hold_out, init_mlp, mlp, sample
+from tests.problems.loops import Params, Problem, fit
+from tests.problems.schedules import warmup_cosine
 
 Init = Callable[[jax.Array], Params]
 
@@ -27,7 +27,7 @@ Init = Callable[[jax.Array], Params]
 def tabular_mlp() -> Problem:
     """Classify the rows of `segment` when each value is missing with probability one half."""
     x, y = data.table("segment")
-    train, test = data.hold_out(500, data.standardise(x), y)
+    train, test = hold_out(500, data.standardise(x), y)
     test = [np.repeat(array, 8, axis=0) for array in test]
 
     def loss(params: Params, key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -47,7 +47,7 @@ def tabular_mlp() -> Problem:
 
 def autoencoder() -> Problem:
     """Reconstruct MNIST through 16 units; the loss is cross-entropy summed over pixels."""
-    (train,), (test,) = data.hold_out(1000, data.table("mnist")[0].astype(np.uint8))
+    (train,), (test,) = hold_out(1000, data.table("mnist")[0].astype(np.uint8))
 
     def init(key: jax.Array) -> Params:
         encoder, decoder = jax.random.split(key)
@@ -143,7 +143,7 @@ def factorisation() -> Problem:
     """Predict a photograph's missing pixels from embeddings of their row and column."""
     grey = data.photograph()
     values = data.standardise(grey.ravel()).astype(np.float32)
-    train, test = data.hold_out(20_000, *np.indices(grey.shape, np.int16).reshape(2, -1), values)
+    train, test = hold_out(20_000, *np.indices(grey.shape, np.int16).reshape(2, -1), values)
 
     def init(key: jax.Array) -> Params:
         rows, columns = jax.random.split(key)
@@ -196,7 +196,7 @@ def _digit_classifier(
     images, labels = data.mnist(14)
     images = scipy.ndimage.rotate(images, degrees, axes=(1, 2), reshape=False, order=1)
     padded = np.pad(np.round(255 * images).astype(np.uint8), [(0, 0), (2, 2), (2, 2)])
-    train, test = data.hold_out(1000, padded, labels)
+    train, test = hold_out(1000, padded, labels)
     crop = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, (14, 14)))
 
     def loss(params: Params, key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -233,7 +233,7 @@ def _language_model(
     batch: int,
 ) -> Problem:
     """Train on random windows of `context + 1` tokens; score on those that tile held-out text."""
-    (train,), (test,) = data.hold_out(64, passages)
+    (train,), (test,) = hold_out(64, passages)
     text = train.ravel()
     tiles = np.lib.stride_tricks.sliding_window_view(test, context + 1, axis=1)[:, :: context + 1]
     tiles = tiles.astype(np.int32)

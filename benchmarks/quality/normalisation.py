@@ -11,9 +11,8 @@ import numpy as np
 import optax
 
 from benchmarks.quality import data
-from benchmarks.quality.layers import cross_entropy, sample
-from benchmarks.quality.task import Carry, Loop, Params, Run
-from benchmarks.quality.training import descend
+from tests.problems.layers import cross_entropy, hold_out, sample
+from tests.problems.loops import Carry, Loop, Params, Run, descend
 
 
 class _Plain(nn.Module):
@@ -47,7 +46,7 @@ def mnist() -> Loop:
 
 
 def _classifier(model: nn.Module, x: np.ndarray, y: np.ndarray, batch: int) -> Loop:
-    train, test = data.hold_out(len(x) // 5, x.astype(np.float32), y)
+    train, test = hold_out(len(x) // 5, x.astype(np.float32), y)
     test = [np.repeat(array, 4, axis=0) for array in test]
 
     def noisy(key: jax.Array, x: jax.Array) -> jax.Array:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.quality.layers import init_mlp, mlp, sample
-from benchmarks.quality.task import Params, Problem
+from tests.problems.layers import init_mlp, mlp, sample
+from tests.problems.loops import Params, Problem
 
 Flow = Callable[[jax.Array, jax.Array], jax.Array]  # From time and state to the state's rate.
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from benchmarks.quality.layers import init_mlp, mlp
-from benchmarks.quality.task import Params, Problem
+from tests.problems.layers import init_mlp, mlp
+from tests.problems.loops import Params, Problem
 
 Field = Callable[[jax.Array], jax.Array]  # From points of shape (n, 2) to values of shape (n,).
 

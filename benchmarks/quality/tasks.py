@@ -13,15 +13,17 @@ from typing import Any
 
 import jax
 
-from benchmarks.quality import convex, dqn, fits, fortunes, networks, pinns, ppo
-from benchmarks.quality.task import Loop, Problem, Split, Task
+from benchmarks.quality import convex, dqn, fits, networks, pinns
+from benchmarks.quality.task import Split, Task
+from tests.problems import fortunes, ppo
+from tests.problems.loops import Loop, Problem
 
 Build = Callable[[], Problem | Loop]
 
 
-def _lazy(module: str, function: str, *args: Any) -> Build:
+def _lazy(module: str, function: str, *args: Any, package: str = "benchmarks.quality") -> Build:
     """Import a task's host library only when it runs, because that takes seconds."""
-    return lambda: getattr(importlib.import_module(f"{__package__}.{module}"), function)(*args)
+    return lambda: getattr(importlib.import_module(f"{package}.{module}"), function)(*args)
 
 
 def _convex(
@@ -38,7 +40,7 @@ def _language(name: str, split: Split, build: Build) -> Task:
 
 
 def _minilm(name: str, split: Split, body_rate: float, *args: Any) -> Task:
-    build = _lazy("finetuning", "classifier", *args)
+    build = _lazy("finetuning", "classifier", *args, package="tests.problems")
     options = {"seeds": (0, 1), "costly": True, "matrices": False, "rates": (body_rate, 1e-2)}
     return Task(name, "fine-tuning", split, 100, build, **options)
 

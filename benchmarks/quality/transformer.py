@@ -6,10 +6,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from benchmarks.quality import layers
 from benchmarks.quality.data import VOCABULARY
-from benchmarks.quality.layers import dense, init_layer, init_norm, norm
-from benchmarks.quality.task import Params
+from tests.problems import layers
+from tests.problems.layers import dense, init_layer, init_norm, norm
+from tests.problems.loops import Params
 
 BLOCKS = 2
 HEADS = 2

@@ -11,7 +11,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
 from benchmarks.quality import data
-from benchmarks.quality.task import Carry, Loop, Params, Run
+from tests.problems.loops import Carry, Loop, Params, Run
 
 PARTICLES = 1000  # For the score; training uses NumPyro's default of one.
 

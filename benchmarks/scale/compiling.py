@@ -1,5 +1,6 @@
 """Compiles a step on shapes alone, and shows how its compile time grows with the leaves."""
 
+import functools
 import time
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import optax
 import optax_kt
 from benchmarks.markdown import table, write
 from benchmarks.scale.shapes import floats
+from tests.problems.training import step
 
 
 class Compiled(NamedTuple):
@@ -21,10 +23,6 @@ class Compiled(NamedTuple):
 
 def compiled(opt: optax.GradientTransformation, params: Any, devices: int = 1) -> Compiled:
     """An update and its application, with the parameters and the state donated."""
-
-    def step(params: Any, state: optax.OptState, gradients: Any) -> tuple:
-        updates, state = opt.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state
 
     def like(leaf: Any, param: Any = None) -> jax.ShapeDtypeStruct:
         sharding = getattr(param, "sharding", None)
@@ -39,7 +37,11 @@ def compiled(opt: optax.GradientTransformation, params: Any, devices: int = 1) -
     )
     jax.clear_caches()
     start = time.perf_counter()
-    program = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    program = (
+        jax.jit(functools.partial(step, opt), donate_argnums=(0, 1))
+        .lower(params, state, params)
+        .compile()
+    )
     seconds, memory = time.perf_counter() - start, program.memory_analysis()
     local = sum(leaf.size for leaf in jax.tree.leaves(params)) / devices
     return Compiled(

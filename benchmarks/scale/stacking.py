@@ -6,9 +6,10 @@ import jax
 
 from benchmarks.markdown import table, write
 from benchmarks.quality.methods import METHODS
-from benchmarks.quality.task import Params, Task
+from benchmarks.quality.task import Task
 from benchmarks.quality.tasks import TASKS
 from benchmarks.quality.training import train
+from tests.problems.loops import Params
 
 
 def unstacked(task: Task) -> Task:

@@ -14,9 +14,10 @@ import optax
 
 import optax_kt
 from benchmarks.markdown import table, write
-from benchmarks.quality import fortunes, minilm
-from benchmarks.quality.finetuning import LENGTH
-from benchmarks.quality.layers import cross_entropy, dense, init_layer
+from tests.problems import fortunes, minilm
+from tests.problems.finetuning import LENGTH
+from tests.problems.layers import cross_entropy, dense, init_layer
+from tests.problems.training import step
 
 TOKENS = 384
 WARM_UP, STEPS = 64, 32  # The timed steps have two refreshes; from step 256 on, one in 64 has.
@@ -39,11 +40,10 @@ def fine_tuning(optimizers: dict[str, optax.GradientTransformation]) -> dict[str
         return cross_entropy(dense(params["head"], minilm.encode(params["body"], x)), y)
 
     def program(opt: optax.GradientTransformation) -> Callable:
-        def step(carry: tuple, *batch: jax.Array) -> tuple:
-            updates, state = opt.update(jax.grad(loss)(carry[0], *batch), carry[1], carry[0])
-            return optax.apply_updates(carry[0], updates), state
+        def advance(carry: tuple, *batch: jax.Array) -> tuple:
+            return step(opt, *carry, jax.grad(loss)(carry[0], *batch))
 
-        return jax.jit(step, donate_argnums=0)
+        return jax.jit(advance, donate_argnums=0)
 
     steps = {name: program(opt) for name, opt in optimizers.items()}
     carries = {
@@ -52,8 +52,8 @@ def fine_tuning(optimizers: dict[str, optax.GradientTransformation]) -> dict[str
     times: dict[str, list[float]] = {name: [] for name in optimizers}
     for key in jax.random.split(jax.random.key(1), WARM_UP + STEPS):
         rows = jax.random.randint(key, (TOKENS // LENGTH,), 0, len(labels))
-        for name, step in steps.items():
-            taken, carries[name] = seconds(step, carries[name], tokens[rows], labels[rows])
+        for name, advance in steps.items():
+            taken, carries[name] = seconds(advance, carries[name], tokens[rows], labels[rows])
             times[name].append(taken)
     return {name: statistics.mean(taken[WARM_UP:]) for name, taken in times.items()}
 

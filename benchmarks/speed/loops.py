@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from tests.problems.training import step
+
 Layers = list[dict[str, jax.Array]]
 
 
@@ -46,15 +48,13 @@ class Loop(NamedTuple):
     def program(self, opt: optax.GradientTransformation) -> jax.stages.Wrapped:
         """From `start` and `batches` to the next parameters and state."""
 
-        def step(carry: tuple, batch: tuple) -> tuple:
-            params, state = carry
-            updates, state = opt.update(jax.grad(_loss)(params, *batch), state, params)
-            return optax.apply_updates(params, updates), state
+        def advance(carry: tuple, batch: tuple) -> tuple:
+            return step(opt, *carry, jax.grad(_loss)(carry[0], *batch))
 
         def scan(carry: tuple, batches: tuple) -> tuple:
-            return jax.lax.scan(lambda *args: (step(*args), None), carry, batches)[0]
+            return jax.lax.scan(lambda *args: (advance(*args), None), carry, batches)[0]
 
-        call = scan if self.steps > 1 else step
+        call = scan if self.steps > 1 else advance
         return jax.jit(jax.vmap(call) if self.seeds else call, donate_argnums=0)
 
     def _for_each_seed(self, make: Callable[[jax.Array], Any], seed: int) -> Any:

@@ -12,6 +12,7 @@ import optax
 import optax_kt
 from benchmarks.markdown import table
 from benchmarks.quality.storage import ROOT
+from tests.problems.training import step
 
 OPTIMIZERS = {
     "Adam": optax.adam(1e-3),
@@ -32,11 +33,9 @@ LOOPS = {
 }
 
 
-def step(opt: optax.GradientTransformation, carry: tuple, row: jax.Array) -> tuple:
+def regress(opt: optax.GradientTransformation, carry: tuple, row: jax.Array) -> tuple:
     """One round of regression on `row`, whose label is 1."""
-    weights, state = carry
-    update, state = opt.update((weights @ row - 1) * row, state, weights)
-    return optax.apply_updates(weights, update), state
+    return step(opt, *carry, (carry[0] @ row - 1) * row)
 
 
 def runner(opt: optax.GradientTransformation, loop: str) -> Callable[[], None]:
@@ -45,9 +44,9 @@ def runner(opt: optax.GradientTransformation, loop: str) -> Callable[[], None]:
     carry, rows = (start, opt.init(start)), jax.random.normal(jax.random.key(0), (steps, size))
 
     def scanned(carry: tuple, rows: jax.Array) -> tuple:
-        return jax.lax.scan(lambda carry, row: (step(opt, carry, row), None), carry, rows)[0]
+        return jax.lax.scan(lambda carry, row: (regress(opt, carry, row), None), carry, rows)[0]
 
-    function, rows = (functools.partial(step, opt), rows[0]) if steps == 1 else (scanned, rows)
+    function, rows = (functools.partial(regress, opt), rows[0]) if steps == 1 else (scanned, rows)
     if lanes:
         function = jax.vmap(function)
         carry, rows = jax.tree.map(lambda leaf: jnp.stack([leaf] * lanes), (carry, rows))

@@ -28,7 +28,8 @@ _Result = TypeVar("_Result")
 class PresetState(NamedTuple):
     """The state of `auto` and `kt_adam`: `total_steps` if it was given, and all the rest."""
 
-    total_steps: jax.Array | None
+    # Under the argument's name, `optax.tree.set` would edit it to no effect.
+    horizon: jax.Array | None
     watch: WatchState
 
     def steps(self) -> jax.Array:
@@ -224,7 +225,7 @@ def _build(
         )
 
     def update(gradients: Tree, state: PresetState, params: Tree, **extra_args: Any) -> tuple:
-        if (state.total_steps is None) != (total_steps is None):
+        if (state.horizon is None) != (total_steps is None):
             raise ValueError(
                 "`total_steps` was given for only one of this optimizer and the one that made the "
                 "state. Give it for both or neither, or call `init` again."

@@ -54,16 +54,17 @@ def with_decay_rates(
 ) -> optax.GradientTransformationExtraArgs:
     """`make(rate)` at each step's rate, handed the rates that `decay_weights` needs."""
     opt = make(first_rate(weight_decay))
-    is_constant = not callable(weight_decay)
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
-        if is_constant and not _arguments.is_traced(weight_decay) and weight_decay == 0:
+        current, rate = opt, weight_decay
+        if callable(rate):
+            # Without `steps`, it is not this optimizer's state, and `update` will say so.
+            rate = rate(state.steps() if hasattr(state, "steps") else 0)
+            current = make(rate)
+        elif not _arguments.is_traced(rate) and rate == 0:
             return opt.update(updates, state, params)
         _arguments.require_params(params, "`weight_decay`")
-        # Without `steps`, it is not this optimizer's state, and `update` will say so.
-        count = state.steps() if hasattr(state, "steps") else 0
-        rate = weight_decay(count) if callable(weight_decay) else weight_decay
-        return make(rate).update(updates, state, params, decay_rates=_rates(rate, mask, params))
+        return current.update(updates, state, params, decay_rates=_rates(rate, mask, params))
 
     return optax.GradientTransformationExtraArgs(opt.init, update)
 

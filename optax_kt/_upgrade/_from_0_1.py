@@ -131,7 +131,7 @@ def _kronecker_direction(saved: Saved, fresh: DirectionState, reopen: Open) -> D
 
 
 def _preset(saved: Saved, fresh: PresetState, reopen: Open) -> PresetState:
-    guard, outer, averages = saved.at("0"), saved.at("1"), fresh.total_steps is None
+    guard, outer, averages = saved.at("0"), saved.at("1"), fresh.horizon is None
     if outer.has("interpolation") != averages:
         raise ValueError(f"`total_steps` was given for only one of `opt` and `saved`. {REMEDY}")
     bet = outer.at("inner_state") if averages else outer
@@ -140,7 +140,7 @@ def _preset(saved: Saved, fresh: PresetState, reopen: Open) -> PresetState:
     direction, lengths = _direction(guard, bet.at("inner_state", "0"), blank.inner_state[0])
 
     # The bet was multiplied by a long warm-up. The rate that was applied carries over.
-    warm_up = 100 if fresh.total_steps is None else 0.2 * fresh.total_steps
+    warm_up = 100 if fresh.horizon is None else 0.2 * fresh.horizon
     steps = (bet.get("count") + 1).astype(lengths.dtype)
     warmth = jnp.minimum(steps / (warm_up + 1), 1) / (open_ended(steps) if averages else 1)
     bettors = _bettors(bet, blank, warmth * lengths, guard.get("unit"), direction.age > 0)

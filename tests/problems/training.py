@@ -13,9 +13,13 @@ Gradient = Callable[[Any, jax.Array], Any]  # From the parameters and the step.
 
 
 def step(
-    opt: optax.GradientTransformation, params: Any, state: optax.OptState, gradients: Any
+    opt: optax.GradientTransformation,
+    params: Any,
+    state: optax.OptState,
+    gradients: Any,
+    **extra: Any,
 ) -> tuple[Any, optax.OptState]:
-    updates, state = opt.update(gradients, state, params)
+    updates, state = opt.update(gradients, state, params, **extra)
     return optax.apply_updates(params, updates), state
 
 

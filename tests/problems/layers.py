@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.quality.task import Params
+from tests.problems.loops import Params
 
 
 def sample(key: jax.Array, batch: int, *arrays: np.ndarray) -> list[jax.Array]:
@@ -69,3 +69,9 @@ def mlp(
     for i in range(1, len(params)):
         x = dense(params[f"dense_{i}"], activation(x))
     return x
+
+
+def hold_out(count: int, *arrays: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Training rows and `count` held-out rows of each array, by one fixed shuffle."""
+    order = np.random.default_rng(0).permutation(len(arrays[0]))
+    return [a[order[count:]] for a in arrays], [a[order[:count]] for a in arrays]

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.quality import data, fortunes, minilm
-from benchmarks.quality.layers import cross_entropy, dense, init_layer, sample
-from benchmarks.quality.task import Carry, Loop, Params, Run
-from benchmarks.quality.training import descend
+from tests.problems import fortunes, minilm
+from tests.problems.layers import cross_entropy, dense, hold_out, init_layer, sample
+from tests.problems.loops import Carry, Loop, Params, Run, descend
 
 Variant = Literal["full", "lora", "head-first"]
 
@@ -31,7 +30,7 @@ def classifier(
     """With `score="error"`, the score is one minus the held-out accuracy."""
     texts, labels = fortunes.load(files)
     weights, tokens = minilm.load(texts, LENGTH, depth)
-    train, test = data.hold_out(HELD_OUT, tokens, labels)
+    train, test = hold_out(HELD_OUT, tokens, labels)
 
     def begin(optimizer: optax.GradientTransformationExtraArgs, key: jax.Array) -> Run:
         # Fetched at run time: as constants, 50 MB would be compiled into every program.

@@ -13,8 +13,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from benchmarks.quality.layers import dense
-from benchmarks.quality.task import Params
+from tests.problems.layers import dense
+from tests.problems.loops import Params
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH, HEADS, DEPTH = 384, 12, 6

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks.quality.task import Params
+from tests.problems.loops import Params
 
 GRAVITY, CART_MASS, POLE_MASS, FORCE, TICK = 9.8, 1.0, 0.1, 10.0, 0.02
 HALF_LENGTH = 0.5
