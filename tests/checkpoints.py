@@ -94,6 +94,7 @@ def save(release):
         }
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(release / "orbax", states)
+    (release / "orbax" / "commit_success.txt").write_text("")  # It names an absolute path.
     (release / "flax.msgpack").write_bytes(serialization.to_bytes(states))
     (release / "facts.msgpack").write_bytes(serialization.to_bytes(facts))
     for name, state in states.items():

@@ -28,19 +28,15 @@ OPTIMIZERS = {
     "kt_adam-horizon": lambda steps: optax_kt.kt_adam(total_steps=steps),
     "auto": lambda steps: optax_kt.auto(),
     "auto-horizon": lambda steps: optax_kt.auto(total_steps=steps),
-}
-# No release has saved a state of these yet.
-UNRELEASED = {
     "tracking": lambda steps: optax_kt.tracking(optax_kt.kt()),
     "experts-tracking": lambda steps: optax_kt.tracking(optax_kt.experts()),
 }
-ALL = OPTIMIZERS | UNRELEASED
 DEFAULTS = ["kt", "kt_adam", "auto"]
 PRESETS = ["kt_adam", "kt_adam-horizon", "auto", "auto-horizon"]
-UNCONSTRAINED = [name for name in ALL if not name.startswith("experts")]
+UNCONSTRAINED = [name for name in OPTIMIZERS if not name.startswith("experts")]
 
 
-def each(names=ALL):
+def each(names=OPTIMIZERS):
     return pytest.mark.parametrize("name", list(names))
 
 

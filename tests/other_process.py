@@ -50,6 +50,11 @@ def distributed(folder, port, rank):
         moved, _ = sharded.outcome(*whole)
         np.save(Path(folder, f"{name}-{rank}.npy"), moved)
 
+    steps, _, state = sharded.large_run(mesh)
+    large = [leaf for leaf in jax.tree.leaves(state.factors) if leaf.size > 2**14]
+    assert {leaf.size / leaf.addressable_data(0).size for leaf in large} == {2}
+    np.savez(Path(folder, f"large-{rank}"), **{k: np.asarray(gather(v)) for k, v in steps.items()})
+
 
 if __name__ == "__main__":
     {"resume": resume, "distributed": distributed}[sys.argv[1]](*sys.argv[2:])

@@ -21,13 +21,13 @@ def mesh_of(devices, kind=AxisType.Auto):
     )
 
 
-def place(tree, mesh):
+def place(tree, mesh, specs=SPECS):
     def put(value, spec):
         return jax.make_array_from_callback(
             value.shape, NamedSharding(mesh, spec), value.__getitem__
         )
 
-    return jax.tree.map(put, tree, SPECS)
+    return jax.tree.map(put, tree, specs)
 
 
 def start():
@@ -44,10 +44,14 @@ def gradient_at(time):
     return gradients
 
 
+@functools.cache
+def _jitted(opt, wrap):
+    return jax.jit(wrap(functools.partial(step, opt)))
+
+
 def advance(opt, params, state, times, mesh, wrap=lambda step: step):
-    jitted = jax.jit(wrap(functools.partial(step, opt)))
     for time in times:
-        params, state = jitted(params, state, place(gradient_at(time), mesh))
+        params, state = _jitted(opt, wrap)(params, state, place(gradient_at(time), mesh))
     return params, state
 
 
@@ -67,3 +71,31 @@ def state_specs(opt, state):
     return optax.tree.map_params(
         opt, lambda _, spec: spec, state, SPECS, transform_non_params=lambda _: P()
     )
+
+
+def large_run(mesh):
+    """Eight experts, a stack that eight devices do not divide, and a side in eight blocks.
+
+    Returns the sixth steps of `kronecker_direction`, and its first and last states.
+    """
+    shapes = {"experts": (8, 48, 64), "layers": (3, 80, 96), "long": (576, 160)}
+    specs = {"experts": P("x"), "layers": P(None, None, "x"), "long": P("x")}
+    opt, rng = optax_kt.kronecker_direction(), np.random.default_rng(0)
+
+    def draw():
+        return place({k: np.float32(rng.normal(size=s)) for k, s in shapes.items()}, mesh, specs)
+
+    first = state = opt.init(draw())
+    for _ in range(6):
+        steps, state = jax.block_until_ready(opt.update(draw(), state))
+    return steps, first, state
+
+
+def assert_steps_of_one_device(steps):
+    for name, expected in jax.device_get(_large_steps_on_one_device()).items():
+        assert np.linalg.norm(np.asarray(steps[name]) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@functools.cache
+def _large_steps_on_one_device():
+    return large_run(mesh_of(1))[0]

@@ -12,8 +12,8 @@ import pytest
 
 import optax_kt
 from tests.optimizers import (
-    ALL,
     DEFAULTS,
+    OPTIMIZERS,
     UNCONSTRAINED,
     each,
     noisy_gradient,
@@ -37,7 +37,7 @@ STRICT = {
 @functools.cache
 def jitted_step(name, donated):
     """It raises if it has to be traced again."""
-    opt, traces = ALL[name](10), itertools.count()
+    opt, traces = OPTIMIZERS[name](10), itertools.count()
 
     def traced_once(*args):
         assert next(traces) == 0
@@ -69,12 +69,12 @@ PROBLEMS = {
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_converges_on_optax_problems(name, problem):
     gradient, start, target = PROBLEMS[problem]
-    assert distance(train(ALL[name](30_000), gradient, start, 30_000)[0], target) < 0.03
+    assert distance(train(OPTIMIZERS[name](30_000), gradient, start, 30_000)[0], target) < 0.03
 
 
 @each()
 def test_update_is_pure_traces_once_and_ignores_unknown_arguments(name):
-    opt, params = ALL[name](10), simplex_params()
+    opt, params = OPTIMIZERS[name](10), simplex_params()
     assert isinstance(opt, optax.GradientTransformationExtraArgs)
     gradients, state = noisy_gradient(params, KEY), opt.init(params)
     before = jax.tree.map(np.array, (params, state, gradients))
@@ -101,7 +101,7 @@ def test_donation_changes_nothing(name):
     outcomes = []
     for donated in ((), (0, 1)):
         jitted, params = jitted_step(name, donated), simplex_params()
-        state = ALL[name](10).init(params)
+        state = OPTIMIZERS[name](10).init(params)
         for key in jax.random.split(KEY, 3):
             params, state = jitted(params, state, noisy_gradient(params, key))
         outcomes.append((params, state))
@@ -111,7 +111,7 @@ def test_donation_changes_nothing(name):
 
 @each()
 def test_vmap_over_seeds_equals_a_loop(name):
-    opt = ALL[name](20)
+    opt = OPTIMIZERS[name](20)
 
     def final(seed, run=run):
         params, state = run(opt, simplex_params(), 20, seed)
@@ -131,7 +131,7 @@ def test_types_stay_fixed_under_strict_promotion(name, dtype, x64):
     if (dtype == "float64" and not x64) or (dtype == "complex64" and name.startswith("experts")):
         return pytest.skip("No such parameters exist.")
     with jax.enable_x64(x64):
-        opt, params = STRICT.get(name) or ALL[name](10), simplex_params(dtype)
+        opt, params = STRICT.get(name) or OPTIMIZERS[name](10), simplex_params(dtype)
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
             state = opt.init(params)
             updates, after = jax.eval_shape(opt.update, params, state, params)
@@ -146,14 +146,14 @@ def test_types_stay_fixed_under_strict_promotion(name, dtype, x64):
 
 @each()
 def test_init_accepts_abstract_params(name):
-    opt, params = ALL[name](10), simplex_params()
+    opt, params = OPTIMIZERS[name](10), simplex_params()
     abstract = jax.eval_shape(simplex_params)
     chex.assert_trees_all_equal_shapes_and_dtypes(opt.init(abstract), opt.init(params))
 
 
 @each()
 def test_map_params_visits_exactly_the_arrays_shaped_like_params(name):
-    opt, params = ALL[name](10), simplex_params()
+    opt, params = OPTIMIZERS[name](10), simplex_params()
     state, visited = opt.init(params), []
 
     def visit(leaf, param):
@@ -168,7 +168,7 @@ def test_map_params_visits_exactly_the_arrays_shaped_like_params(name):
 @each()
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_multi_steps_equals_one_step_on_the_mean(name, dtype):
-    opt, params = ALL[name](10), simplex_params(dtype)
+    opt, params = OPTIMIZERS[name](10), simplex_params(dtype)
     accumulating = optax.MultiSteps(opt, 2)
     update = jax.jit(accumulating.update)
     first, state = update(params, accumulating.init(params), params)
@@ -216,7 +216,7 @@ def test_floats_train_and_other_leaves_pass_through(name):
         "key": jax.random.key(7),
     }
 
-    opt = ALL[name](100)
+    opt = OPTIMIZERS[name](100)
     trained, state = params, opt.init(params)
     jax.eval_shape(lambda p, s: step(opt, p, s, mixed_gradient(p)), trained, state)
     for _ in range(60):
@@ -234,14 +234,14 @@ def test_floats_train_and_other_leaves_pass_through(name):
 @each([*DEFAULTS, "averaged", "constrained", "bet_step_size", "kt-global"])
 def test_bfloat16_params_train_on_float32_gradients(name):
     start = START.astype(jnp.bfloat16)
-    weights, _, _ = train(ALL[name](0), lambda x, t: q(x.astype(float)), start, 3000)
+    weights, _, _ = train(OPTIMIZERS[name](0), lambda x, t: q(x.astype(float)), start, 3000)
     assert weights.dtype == jnp.bfloat16
     assert distance(weights, OPTIMUM) < 0.07
 
 
 @each()
 def test_a_tree_without_leaves_is_left_alone(name):
-    opt = ALL[name](10)
+    opt = OPTIMIZERS[name](10)
     updates, state = opt.update({}, opt.init({}), {})
     assert updates == {}
     assert all(value.shape == () for value in optax_kt.diagnostics(state).values())
@@ -249,7 +249,7 @@ def test_a_tree_without_leaves_is_left_alone(name):
 
 @each()
 def test_a_non_finite_entry_is_skipped_and_counted(name):
-    opt, params = ALL[name](20), simplex_params()
+    opt, params = OPTIMIZERS[name](20), simplex_params()
     state = opt.init(params)
     for time in range(20):
         bad = np.float32([np.nan, -np.inf] if time == 3 else 0)
@@ -268,7 +268,7 @@ def test_derivative_through_ten_steps_equals_finite_differences(name):
             return (x + pull) * (time != 2) * jnp.array([1.0, 2.0, 0.0])
 
         # The derivative of `optax.adam` is NaN at a zero gradient.
-        opt = STRICT[name] if name == "bet_step_size" else ALL[name](10)
+        opt = STRICT[name] if name == "bet_step_size" else OPTIMIZERS[name](10)
         return train(opt, gradient, jnp.zeros(3), 10)[0].sum()
 
     with jax.enable_x64():
@@ -289,6 +289,6 @@ def test_derivative_through_ten_steps_equals_finite_differences(name):
     ],
 )
 def test_gradients_that_do_not_match_are_refused(name, gradients, message):
-    opt, params = ALL[name](10), simplex_params()
+    opt, params = OPTIMIZERS[name](10), simplex_params()
     with pytest.raises(ValueError, match=message):
         opt.update(gradients, opt.init(params), params)

@@ -12,7 +12,7 @@ from flax import nnx, serialization
 
 import optax_kt
 from optax_kt import theory
-from tests.optimizers import ALL, each, simplex_params, step
+from tests.optimizers import OPTIMIZERS, each, simplex_params, step
 
 IN_CHAIN = pytest.mark.parametrize("wrap", [lambda opt: opt, optax.chain], ids=["bare", "chain"])
 
@@ -31,7 +31,7 @@ def without_classes(state):
 
 @each()
 def test_swapped_arguments_are_named(name):
-    opt, params = ALL[name](10), simplex_params()
+    opt, params = OPTIMIZERS[name](10), simplex_params()
     state = opt.init(params)
     for update in (opt.update, jax.jit(opt.update)):
         for arguments in [(state, params), (state, params, params), (params, params, state)]:
@@ -46,7 +46,7 @@ def test_swapped_arguments_are_named(name):
 @each()
 @IN_CHAIN
 def test_a_state_restored_without_a_target_is_sent_to_upgrade(name, wrap):
-    opt, params = wrap(ALL[name](10)), simplex_params()
+    opt, params = wrap(OPTIMIZERS[name](10)), simplex_params()
     for restored in without_classes(opt.init(params)):
         for use in (
             functools.partial(opt.update, params, params=params),
@@ -57,10 +57,10 @@ def test_a_state_restored_without_a_target_is_sent_to_upgrade(name, wrap):
                 use(restored)
 
 
-@each(name for name in ALL if not name.startswith("experts"))
+@each(name for name in OPTIMIZERS if not name.startswith("experts"))
 def test_the_nnx_state_of_an_optimizer_is_refused(name):
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
-    state = nnx.state(nnx.Optimizer(model, ALL[name](10), wrt=nnx.Param))
+    state = nnx.state(nnx.Optimizer(model, OPTIMIZERS[name](10), wrt=nnx.Param))
     with pytest.raises(TypeError, match=r"pass `optimizer\.opt_state`"):
         optax_kt.eval_params(state, nnx.state(model, nnx.Param))
     with pytest.raises(TypeError, match=r"pass `optimizer\.opt_state`"):
@@ -69,13 +69,13 @@ def test_the_nnx_state_of_an_optimizer_is_refused(name):
 
 @functools.cache
 def states_by_kind():
-    optimizers = optax.adam(1.0), *(make(10) for make in ALL.values())
+    optimizers = optax.adam(1.0), *(make(10) for make in OPTIMIZERS.values())
     return {type(state): state for state in (opt.init(simplex_params()) for opt in optimizers)}
 
 
 @each()
 def test_the_state_of_another_kind_of_optimizer_is_refused(name):
-    opt, params = ALL[name](10), simplex_params()
+    opt, params = OPTIMIZERS[name](10), simplex_params()
     own_kind = type(opt.init(params))
     for kind, state in states_by_kind().items():
         if kind is not own_kind:
@@ -85,7 +85,7 @@ def test_the_state_of_another_kind_of_optimizer_is_refused(name):
 
 @each(["averaged", "kt_adam"])
 def test_eval_params_under_lookahead_is_the_average_of_the_fast_weights(name):
-    opt = optax.lookahead(ALL[name](10), sync_period=3, slow_step_size=0.5)
+    opt = optax.lookahead(OPTIMIZERS[name](10), sync_period=3, slow_step_size=0.5)
     params = optax.LookaheadParams.init_synced(simplex_params())
     state = opt.init(params)
     for _ in range(10):
@@ -99,7 +99,7 @@ def test_eval_params_under_lookahead_is_the_average_of_the_fast_weights(name):
 @each(["averaged", "kt_adam"])
 @pytest.mark.parametrize("shape", [lambda x: {"a": x[:2], "b": x[2:]}, lambda x: x.reshape(2, 3)])
 def test_eval_params_under_flatten_is_the_average_of_the_vector(name, shape):
-    opt = optax.flatten(ALL[name](10))
+    opt = optax.flatten(OPTIMIZERS[name](10))
     params = shape(jnp.zeros(6))
     state = opt.init(params)
     for _ in range(10):
@@ -111,7 +111,7 @@ def test_eval_params_under_flatten_is_the_average_of_the_vector(name, shape):
 
 
 def test_eval_params_under_flatten_of_some_leaves_needs_just_those():
-    opt = optax.masked(optax.flatten(ALL["averaged"](10)), {"kernel": True, "bias": False})
+    opt = optax.masked(optax.flatten(OPTIMIZERS["averaged"](10)), {"kernel": True, "bias": False})
     params = simplex_params()
     state = opt.init(params)
     with pytest.raises(ValueError, match=r"`optax\.flatten` gets only some"):

@@ -63,3 +63,4 @@ def test_two_processes_equal_one(tmp_path):
     for name in NAMES:
         for rank in (0, 1):
             assert_close(tmp_path / f"{name}-{rank}.npy", name)
+    sharded.assert_steps_of_one_device(np.load(tmp_path / "large-1.npz"))

@@ -4,6 +4,7 @@ No test here pins a trajectory, so the optimizers may be retuned.
 """
 
 import functools
+import importlib.metadata
 import pickle
 import re
 
@@ -21,7 +22,21 @@ from optax_kt._betting import _bettor, _vector
 from tests.checkpoints import FOLDER, HALFWAY, SAVED, advance, start
 from tests.optimizers import each, run_stepwise, simplex_params
 
-RELEASES = pytest.mark.parametrize("release", sorted(path.name for path in FOLDER.iterdir()))
+
+def each_saved(names):
+    """Each of these optimizers, with each release that had it."""
+    pickles = (path for name in names for path in sorted(FOLDER.glob(f"*/{name}.pickle")))
+    return pytest.mark.parametrize(("name", "release"), [(p.stem, p.parent.name) for p in pickles])
+
+
+def test_the_current_release_has_saved_every_optimizer():
+    assert read(importlib.metadata.version("optax-kt"))[0].keys() == SAVED.keys()
+
+
+@functools.cache
+def second_half(name):
+    opt, times = SAVED[name](2 * HALFWAY), range(HALFWAY, 2 * HALFWAY)
+    return jax.jit(lambda params, state: advance(opt, params, state, times)[1])
 
 
 @functools.cache
@@ -38,8 +53,7 @@ def read(release):
     return facts, flax, checkpointer.restore(folder / "orbax", restore_args=as_numpy)
 
 
-@RELEASES
-@each(SAVED)
+@each_saved(SAVED)
 def test_a_saved_state_opens_whole_and_trains_on(release, name):
     facts, flax, orbax = (part[name] for part in read(release))
     opt, params = SAVED[name](2 * HALFWAY), facts["params"]
@@ -54,17 +68,13 @@ def test_a_saved_state_opens_whole_and_trains_on(release, name):
     for key in facts["diagnostics"].keys() & {"count", "skipped", "clipped", "saturated"}:
         assert readings[key] == facts["diagnostics"][key]
 
-    losses, then = (
-        advance(opt, params, state, range(HALFWAY, 2 * HALFWAY))[1],
-        facts["losses_after"],
-    )
+    losses, then = second_half(name)(params, state), facts["losses_after"]
     assert losses.max() <= 1.2 * max(then.max(), facts["losses_before"][-20:].max())
     # It makes about half of the progress that the release itself went on to make, at least.
     assert losses[-20:].mean() <= 1.1 * (then[:20].mean() + then[-20:].mean()) / 2
 
 
-@RELEASES
-@each(name for name in SAVED if name.split("-")[0] == "kt")
+@each_saved(name for name in SAVED if name.split("-")[0] == "kt")
 def test_an_upgraded_bettor_bets_the_offset_of_its_parameters(release, name):
     facts, flax, _ = (part[name] for part in read(release))
     state = optax_kt.upgrade(flax, SAVED[name](0), facts["params"])
@@ -72,8 +82,7 @@ def test_an_upgraded_bettor_bets_the_offset_of_its_parameters(release, name):
     chex.assert_trees_all_close(bets, optax.tree.sub(facts["params"], start()), atol=1e-5)
 
 
-@RELEASES
-@each(SAVED)
+@each_saved(SAVED)
 def test_without_upgrade_a_state_restores_rightly_or_not_at_all(release, name):
     opt, saved = SAVED[name](2 * HALFWAY), read(release)[1][name]
     try:
@@ -84,8 +93,7 @@ def test_without_upgrade_a_state_restores_rightly_or_not_at_all(release, name):
         chex.assert_trees_all_equal(restored, optax_kt.upgrade(saved, opt, start()))
 
 
-@RELEASES
-@each(name for name in SAVED if name != "direction")  # It has no average and no bettor.
+@each_saved(name for name in SAVED if name != "direction")  # It has no average and no bettor.
 def test_a_saved_state_is_not_read_without_upgrade(release, name):
     facts, *formats = (part[name] for part in read(release))
     for saved in formats:

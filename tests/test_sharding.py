@@ -143,29 +143,11 @@ def test_tallies_and_the_step_size_bet_send_one_scalar_for_each_device(opt):
     ("kind", "axes"), [(AxisType.Auto, {"x": 8}), (AxisType.Explicit, {"x": 4, "y": 2})]
 )
 def test_large_factors_are_split_and_give_the_steps_of_one_device(kind, axes):
-    """Eight experts, a stack that the devices do not divide, and a side in eight blocks."""
-    shapes = {"experts": (8, 48, 64), "layers": (3, 80, 96), "long": (576, 160)}
-    specs = {"experts": jax.P("x"), "layers": jax.P(None, None, "x"), "long": jax.P("x")}
-    opt = optax_kt.kronecker_direction()
-
-    def run(mesh):
-        rng, update = np.random.default_rng(0), jax.jit(opt.update)
-        shardings = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
-        first = state = opt.init(
-            jax.device_put({k: np.zeros(s) for k, s in shapes.items()}, shardings)
-        )
-        for _ in range(6):
-            gradients = {name: rng.normal(size=shape) for name, shape in shapes.items()}
-            steps, state = jax.block_until_ready(
-                update(jax.device_put(gradients, shardings), state)
-            )
-        for old, new in zip(*map(jax.tree.leaves, (first, state)), strict=True):
-            assert old.size < 1000 or new.sharding.is_equivalent_to(old.sharding, old.ndim)
-        return jax.device_get(steps), state
-
-    steps, state = run(jax.make_mesh(tuple(axes.values()), tuple(axes), (kind,) * len(axes)))
+    mesh = jax.make_mesh(tuple(axes.values()), tuple(axes), (kind,) * len(axes))
+    steps, first, state = sharded.large_run(mesh)
+    for old, new in zip(*map(jax.tree.leaves, (first, state)), strict=True):
+        assert old.size < 1000 or new.sharding.is_equivalent_to(old.sharding, old.ndim)
     large = [leaf for leaf in jax.tree.leaves(state.factors) if leaf.size > 2**14]
     assert len(large) == 12
     assert all(leaf.addressable_data(0).size == leaf.size // 8 for leaf in large)
-    for name, expected in run(mesh_of(1))[0].items():
-        assert np.linalg.norm(steps[name] - expected) < 0.01 * np.linalg.norm(expected)
+    sharded.assert_steps_of_one_device(steps)

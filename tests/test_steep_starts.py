@@ -34,7 +34,7 @@ def error(name, family, features, draw, height):
 @each(PRESETS)
 @pytest.mark.parametrize(("family", "features"), [("poisson", 4), ("gamma", 7)])
 def test_a_regression_converges_from_a_steep_start(family, features, name):
-    @given(seed=st.integers(0, 10_000), height=st.floats(14, 22), exponent=st.floats(-6, 6))
+    @given(seed=st.integers(0, 10_000), height=st.floats(14, 30), exponent=st.floats(-6, 6))
     @settings(max_examples=60, phases=["generate"])
     def check(seed, height, exponent):
         assert error(name, family, features, Draw(seed, 10.0**exponent), height) < 0.03

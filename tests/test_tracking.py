@@ -21,9 +21,9 @@ from jax.sharding import AxisType
 import optax_kt
 from optax_kt import theory
 from tests import jobs, sharded
-from tests.optimizers import ALL, UNRELEASED, each, path, simplex_params, step
+from tests.optimizers import OPTIMIZERS, each, path, simplex_params, step
 
-KT, EXPERTS = ALL["tracking"](0), ALL["experts-tracking"](0)
+KT, EXPERTS = OPTIMIZERS["tracking"](0), OPTIMIZERS["experts-tracking"](0)
 PLAIN_KT, PLAIN = optax_kt.kt(), optax_kt.experts()
 UNIT_BOX = functools.partial(optax.projections.projection_box, lower=0.0, upper=1.0)
 IN_BOX = optax_kt.tracking(optax_kt.constrained(optax_kt.kt(), UNIT_BOX))
@@ -509,9 +509,9 @@ def test_constrained_keeps_its_types_under_strict_promotion():
     chex.assert_trees_all_equal_shapes_and_dtypes((params, state), after)
 
 
-@each(UNRELEASED)
+@each(["tracking", "experts-tracking"])
 def test_sharded_parameters_equal_one_device_or_are_refused(name):
-    opt, outcomes = ALL[name](0), []
+    opt, outcomes = OPTIMIZERS[name](0), []
     for mesh in (sharded.mesh_of(1), sharded.mesh_of(8, AxisType.Explicit)):
         with jax.set_mesh(mesh):
             after = sharded.advance(opt, *sharded.fresh(opt, mesh), range(10), mesh)

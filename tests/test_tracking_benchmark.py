@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks.tracking import scores, streams
-from tests.optimizers import ALL, path
+from tests.optimizers import OPTIMIZERS, path
 from tests.problems.cases import CASES
 
-KT, EXPERTS = ALL["tracking"](0), ALL["experts-tracking"](0)
+KT, EXPERTS = OPTIMIZERS["tracking"](0), OPTIMIZERS["experts-tracking"](0)
 
 
 @pytest.mark.parametrize(

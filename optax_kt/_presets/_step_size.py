@@ -99,8 +99,7 @@ def bettors(
         extra |= {"sizes": sighting.sizes} if habits.guard else {}
         steps, inner_state = base.update(gradients, state.inner_state, params, **extra)
         guard = habits.guard(inner_state) if habits.guard else None
-        # Another base may remember its largest gradients for any time.
-        news = (guard.fall, guard.recent) if guard else (1, state.peak / 64)
+        news = (guard.fall, guard.recent) if guard else (1, 0)
         settings = 1.0 if decay is None else decay(state.count), ceiling, *news
         outer = state._replace(inner_state=None)
         moves, outer = _play(steps, outer, sighting, settings, habits)
