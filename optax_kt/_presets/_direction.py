@@ -119,8 +119,8 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
 
 
 def _is_linear_fit(leaves: list[jax.Array]) -> bool:
-    """Vectors and at most one matrix. Such fits need all the momentum from the start."""
-    return sum(leaf.ndim > 1 for leaf in leaves) < 2 and any(leaf.ndim for leaf in leaves)
+    """A vector, and at most one matrix. Such fits need all the momentum from the start."""
+    return sum(leaf.ndim > 1 for leaf in leaves) < 2 and any(leaf.ndim == 1 for leaf in leaves)
 
 
 @jax.jit
