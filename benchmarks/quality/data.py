@@ -11,6 +11,7 @@
   (Python Software Foundation). Both change with Python's version, and the losses with them.
 """
 
+import importlib.resources
 import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -90,6 +91,13 @@ def python_reference() -> np.ndarray:
     """The language reference, less repeated paragraphs, which would leak into held-out text."""
     paragraphs = "\n\n".join(topics.values()).split("\n\n")
     return _passages("\n\n".join(dict.fromkeys(paragraphs)))
+
+
+def library_source(length: int) -> np.ndarray:
+    """The Python files of five installed libraries, in passages of `length` characters."""
+    roots = map(importlib.resources.files, ("jax", "pandas", "scipy", "sklearn", "statsmodels"))
+    paths = (path for root in roots for path in sorted(Path(str(root)).rglob("*.py")))
+    return _passages("".join(path.read_text("utf-8", "replace") for path in paths), length)
 
 
 def _passages(text: str, length: int = 256) -> np.ndarray:

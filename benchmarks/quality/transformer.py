@@ -16,7 +16,9 @@ HEADS = 2
 CONTEXT = 32
 
 
-def init(key: jax.Array, width: int, head_axis: bool, depth: int = BLOCKS) -> Params:
+def init(
+    key: jax.Array, width: int, head_axis: bool, depth: int = BLOCKS, context: int = CONTEXT
+) -> Params:
     """With `head_axis`, attention kernels are 3-D, as in Flax; without, they are matrices."""
     keys = iter(jax.random.split(key, 3 + 5 * depth))
     heads = [HEADS, width // HEADS] if head_axis else [width]
@@ -34,16 +36,18 @@ def init(key: jax.Array, width: int, head_axis: bool, depth: int = BLOCKS) -> Pa
     ]
     return {
         "tokens": layers.init_embedding(next(keys), VOCABULARY, width),
-        "positions": layers.init_embedding(next(keys), CONTEXT, width),
+        "positions": layers.init_embedding(next(keys), context, width),
         "blocks": blocks,
         "norm": init_norm(width),
         "head": init_layer(next(keys), [width], [VOCABULARY]),
     }
 
 
-def init_stacked(key: jax.Array, width: int, head_axis: bool, depth: int) -> Params:
+def init_stacked(
+    key: jax.Array, width: int, head_axis: bool, depth: int, context: int = CONTEXT
+) -> Params:
     """As `init`, but with the blocks stacked along a first axis, for `scan`."""
-    params = init(key, width, head_axis, depth)
+    params = init(key, width, head_axis, depth, context)
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params.pop("blocks"))
     return params | {"stack": stack}
 
