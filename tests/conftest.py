@@ -11,14 +11,12 @@ XLA_FLAGS = [
     "--xla_backend_optimization_level=1",
     "--xla_cpu_experimental_ynn_fusion_type=",
     "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_cpu_use_fusion_emitters=false",
     "--xla_llvm_enable_alias_scope_metadata=false",
     "--xla_llvm_enable_noalias_metadata=false",
     # A loop over a few numbers becomes one kernel, which runs six times as fast.
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000",
 ]
-if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has since dropped.
-    os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
+os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)

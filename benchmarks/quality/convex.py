@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+lazy from scipy.optimize import linprog
+lazy from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from benchmarks.quality import data
 from benchmarks.quality.storage import on_disk
@@ -56,9 +58,6 @@ def objective(loss: Loss, params: Params, x: jax.Array, y: jax.Array) -> jax.Arr
 @on_disk
 def minimum(loss: Loss, x: np.ndarray, y: np.ndarray) -> float:
     """The least value of `objective`."""
-    from scipy.optimize import linprog
-    from sklearn.linear_model import LinearRegression, LogisticRegression
-
     if loss == "absolute":
         # The dual has one constraint per weight, where the primal has one per row.
         design = np.column_stack([x, np.ones(len(x))])

@@ -17,6 +17,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+lazy import mlxtend.data
+lazy import river.datasets
+lazy import sklearn.datasets
+lazy import statsmodels.datasets
 
 from benchmarks.quality.storage import on_disk
 
@@ -26,12 +30,6 @@ VOCABULARY = 96  # Printable ASCII, and one token for newlines and anything else
 @on_disk
 def table(name: str) -> tuple[np.ndarray, np.ndarray]:
     """Features in their own units, and targets (class indices for classification)."""
-    # Imported here because they take seconds, which a warm cache saves.
-    import mlxtend.data
-    import river.datasets
-    import sklearn.datasets
-    import statsmodels.datasets
-
     streams = {
         "shuttle": river.datasets.Shuttle,
         "phishing": river.datasets.Phishing,
@@ -61,24 +59,18 @@ def mnist(side: int) -> tuple[np.ndarray, np.ndarray]:
 
 def carbon_dioxide() -> tuple[np.ndarray, np.ndarray]:
     """Weekly readings: the time in years, and the concentration in parts per million."""
-    from statsmodels.datasets import co2
-
-    readings = co2.load_pandas().data["co2"].dropna()
+    readings = statsmodels.datasets.co2.load_pandas().data["co2"].dropna()
     return np.array(readings.index.year + readings.index.dayofyear / 365.25), np.array(readings)
 
 
 def consumer_prices() -> np.ndarray:
     """The quarterly US consumer price index, from 1959 to 2009."""
-    from statsmodels.datasets import macrodata
-
-    return np.array(macrodata.load_pandas().data["cpi"])
+    return np.array(statsmodels.datasets.macrodata.load_pandas().data["cpi"])
 
 
 def photograph() -> np.ndarray:
     """A 427 by 640 matrix of grey levels."""
-    from sklearn.datasets import load_sample_image
-
-    return load_sample_image("china.jpg").mean(-1)
+    return sklearn.datasets.load_sample_image("china.jpg").mean(-1)
 
 
 def python_source() -> np.ndarray:

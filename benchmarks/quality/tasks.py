@@ -6,7 +6,6 @@ held-out networks share it with dev networks; `finetune-text` is pretrained on t
 transformer's text; and all reinforcement learning is on CartPole.
 """
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,12 +17,11 @@ from benchmarks.quality.task import Split, Task
 from tests.problems import fortunes, ppo
 from tests.problems.loops import Loop, Problem
 
+# Their host libraries take seconds to import.
+lazy from benchmarks.quality import normalisation, odes, variational
+lazy from tests.problems import finetuning
+
 Build = Callable[[], Problem | Loop]
-
-
-def _lazy(module: str, function: str, *args: Any, package: str = "benchmarks.quality") -> Build:
-    """Import a task's host library only when it runs, because that takes seconds."""
-    return lambda: getattr(importlib.import_module(f"{package}.{module}"), function)(*args)
 
 
 def _convex(
@@ -40,13 +38,14 @@ def _language(name: str, split: Split, build: Build) -> Task:
 
 
 def _minilm(name: str, split: Split, body_rate: float, *args: Any) -> Task:
-    build = _lazy("finetuning", "classifier", *args, package="tests.problems")
     options = {"seeds": (0, 1), "costly": True, "matrices": False, "rates": (body_rate, 1e-2)}
-    return Task(name, "fine-tuning", split, 100, build, **options)
+    return Task(name, "fine-tuning", split, 100, lambda: finetuning.classifier(*args), **options)
 
 
 def _variational(split: Split, dataset: str, features: convex.Features) -> Task:
-    build = _lazy("variational", dataset, features == "std")
+    def build() -> Problem | Loop:
+        return getattr(variational, dataset)(features == "std")
+
     return Task(f"svi-{dataset}-{features}", "variational", split, 5000, build, matrices=False)
 
 
@@ -56,7 +55,6 @@ def _fit(name: str, split: Split, steps: int, build: Build) -> Task:
 
 _LONG_POLE = partial(ppo.ppo, 24, jax.nn.relu, carts=16, horizon=32, half_length=1.0)
 _SHORT_POLE = partial(ppo.ppo, 28, jax.nn.silu, carts=8, horizon=64, half_length=0.25)
-_PREDATOR_PREY = _lazy("odes", "predator_prey")
 
 TASKS = {
     task.name: task
@@ -79,8 +77,8 @@ TASKS = {
         ),
         Task("factorisation", "network", "held-out", 1500, networks.factorisation),
         Task("finetune-text", "network", "held-out", 1000, networks.finetune_text),
-        Task("batchnorm-digits", "normalisation", "dev", 3000, _lazy("normalisation", "digits")),
-        Task("batchnorm-mnist", "normalisation", "held-out", 1500, _lazy("normalisation", "mnist")),
+        Task("batchnorm-digits", "normalisation", "dev", 3000, lambda: normalisation.digits()),
+        Task("batchnorm-mnist", "normalisation", "held-out", 1500, lambda: normalisation.mnist()),
         _language("source-lm", "dev", networks.source_language_model),
         _language("prose-lm", "held-out", networks.prose_language_model),
         _minilm("minilm2-head-first", "dev", 1e-4, "head-first", fortunes.DEV, 2),
@@ -93,10 +91,17 @@ TASKS = {
         Task("dqn", "reinforcement", "dev", 3000, dqn.dqn),
         Task("dqn-long-pole", "reinforcement", "held-out", 3000, partial(dqn.dqn, (64, 32), 1.0)),
         Task("burgers-pinn", "differential", "dev", 3000, pinns.burgers),
-        Task("neural-ode", "differential", "dev", 500, _lazy("odes", "neural_ode")),
+        Task("neural-ode", "differential", "dev", 500, lambda: odes.neural_ode()),
         Task("helmholtz-pinn", "differential", "held-out", 2000, pinns.helmholtz),
-        Task("sir", "differential", "dev", 500, _lazy("odes", "sir"), matrices=False),
-        Task("predator-prey", "differential", "held-out", 300, _PREDATOR_PREY, matrices=False),
+        Task("sir", "differential", "dev", 500, lambda: odes.sir(), matrices=False),
+        Task(
+            "predator-prey",
+            "differential",
+            "held-out",
+            300,
+            lambda: odes.predator_prey(),
+            matrices=False,
+        ),
         _variational("dev", "breast_cancer", "raw"),
         _variational("dev", "breast_cancer", "std"),
         _variational("dev", "wine", "raw"),

@@ -88,7 +88,7 @@ class KTState(NamedTuple):
         learned = zip(pairs, each(self.square_sum), each(self.bound), strict=False)
         return [Bettor(*pair, square_sum, None, bound) for pair, square_sum, bound in learned]
 
-    def with_bettors(self, bettors: list[Bettor]) -> "KTState":
+    def with_bettors(self, bettors: list[Bettor]) -> KTState:
         """The inverse of `bettors()`."""
 
         def join(parts: tuple, like: Tree) -> Tree:
@@ -264,7 +264,7 @@ def _funded(state: KTState, first_release: float) -> KTState:
 def _step(gradients: Tree, state: KTState, terms: list[Terms]) -> tuple[Tree, KTState]:
     retreat = _repair.retreat(state.bad_steps.astype(state.resolution.dtype))
     turn = functools.partial(_turn, retreat=retreat, anchor=state.count)
-    turns = map(turn, state.bettors(), state.partition(gradients), terms)
+    turns = map(turn, state.bettors(), state.partition(gradients), terms, strict=True)
     moves, bettors, entries = zip(*turns, strict=True)
 
     entry = _ledger.pooled(entries)

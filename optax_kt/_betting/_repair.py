@@ -40,7 +40,7 @@ def _repaired_vector(
             gradient.anchor, sums=counts, maxima=[abs(_reduce.finite_part(leaf))]
         )
 
-    surveys = map(survey, jax.lax.stop_gradient(gradient.leaves), coin_sum.leaves)
+    surveys = map(survey, jax.lax.stop_gradient(gradient.leaves), coin_sum.leaves, strict=True)
     skipped, moved, peaks = map(jnp.stack, zip(*surveys, strict=True))
     # An entry that has never moved cannot have led here.
     retreats = (pull > 0) & (moved.max() > 0)

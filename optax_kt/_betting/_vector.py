@@ -26,14 +26,14 @@ class Vector:
     def entries(self) -> list[jax.Array]:
         return [self.scale.astype(leaf.dtype) * leaf for leaf in self.leaves]
 
-    def __add__(self, other: "Vector") -> "Vector":
-        leaves = list(map(jnp.add, self.entries(), other.entries()))
+    def __add__(self, other: Vector) -> Vector:
+        leaves = list(map(jnp.add, self.entries(), other.entries(), strict=True))
         return Vector(leaves, jnp.ones_like(self.scale), self.anchor)
 
-    def __sub__(self, other: "Vector") -> "Vector":
+    def __sub__(self, other: Vector) -> Vector:
         return self + other * -1
 
-    def __mul__(self, factor: Any) -> "Vector":
+    def __mul__(self, factor: Any) -> Vector:
         return Vector(self.leaves, self.scale * factor, self.anchor)
 
     def __abs__(self) -> jax.Array:

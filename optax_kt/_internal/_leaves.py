@@ -99,7 +99,7 @@ def _indices(count: int) -> list[jax.Array]:
 
 def each(function: Callable, trees: tuple, *vectors: jax.Array) -> Tree:
     """`function` of each leaf of the trees, and of that leaf's entry in each vector."""
-    results = map(function, *map(jax.tree.leaves, trees), *map(entries, vectors))
+    results = map(function, *map(jax.tree.leaves, trees), *map(entries, vectors), strict=True)
     return jax.tree.unflatten(jax.tree.structure(trees[0]), results)
 
 

@@ -88,9 +88,8 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
         weight = jnp.where(active, jnp.maximum((_POWER + 1) / (time + _POWER), 1 / _MAX_WINDOW), 0)
 
         momenta = jax.tree.leaves(state.first_moment)
-        momenta = list(
-            map(_advance, leaves, momenta, *map(_leaves.entries, (first_weight, negligible)))
-        )
+        scalars = map(_leaves.entries, (first_weight, negligible))
+        momenta = list(map(_advance, leaves, momenta, *scalars, strict=True))
         ahead = [
             (1 - _LOOKAHEAD) * m + _LOOKAHEAD * g for m, g in zip(momenta, leaves, strict=True)
         ]
@@ -100,11 +99,10 @@ def direction(overrides: _layout.Overrides | None) -> optax.GradientTransformati
             given = _kronecker.Leaves(leaves, ahead, *clocks)
             steps, factors = _kronecker.whiten(batches, given, state.factors, state.count)
         else:
-            news, weights = map(_reduce.real_product, leaves, leaves), _leaves.entries(weight)
-            squares = list(
-                map(_eigenbasis.blend, jax.tree.leaves(state.mean_square), news, weights)
-            )
-            steps, factors = list(map(_eigenbasis.adam_step, ahead, squares)), None
+            olds, weights = jax.tree.leaves(state.mean_square), _leaves.entries(weight)
+            news = (_reduce.real_product(leaf, leaf) for leaf in leaves)
+            squares = list(map(_eigenbasis.blend, olds, news, weights, strict=True))
+            steps, factors = list(map(_eigenbasis.adam_step, ahead, squares, strict=True)), None
             mean_square = jax.tree.unflatten(structure, squares)
         # The bases mix entries, but a frozen or unused weight must stay where it is.
         steps = [jnp.where(mean == 0, 0, step) for mean, step in zip(ahead, steps, strict=True)]

@@ -67,9 +67,9 @@ def made_finite(
     surveys = [_reduce.survey(leaf, anchor) for leaf in jax.tree.leaves(gradients)]
     if not surveys:
         return gradients, state.bound, state
-    skipped, sizes = map(
-        _leaves.as_vector, zip(*surveys, strict=True), (jnp.int32, state.bound.dtype)
-    )
+    counts, peaks = zip(*surveys, strict=True)
+    skipped = _leaves.as_vector(counts, jnp.int32)
+    sizes = _leaves.as_vector(peaks, state.bound.dtype)
     seen = _tally.empty()._replace(skipped=skipped.sum(dtype=jnp.int32))
     tally = _tally.add(state.tally, [seen])
     return jax.tree.map(_reduce.finite_part, gradients), sizes, state._replace(tally=tally)
@@ -104,7 +104,9 @@ def guard(
     known = jnp.where(bound == unknown, 0, bound)
     unit = jnp.clip(jnp.where(unit > 0, unit, known), known / _SLACK, known * _SLACK)
     scale = jnp.where(is_noise, 0, 1 / jnp.where(unit > 0, unit, 1))
-    guarded = list(map(_clip, gradients, _leaves.entries(limit), _leaves.entries(scale)))
+    guarded = list(
+        map(_clip, gradients, _leaves.entries(limit), _leaves.entries(scale), strict=True)
+    )
     tally = state.tally._replace(clipped=state.tally.clipped | jnp.any(size > limit))
     return guarded, size > 0, GuardState(bound, unit, recent, fall, state.is_vector_bias, tally)
 

@@ -35,7 +35,7 @@ class Layers(NamedTuple):
     dtype: DTypeLike
 
     @classmethod
-    def of(cls, params: Tree) -> "Layers":
+    def of(cls, params: Tree) -> Layers:
         """For `init`, where the leaves are whole."""
         return cls(positions(params), jnp.zeros(()), _leaves.scalar_dtype(params))
 

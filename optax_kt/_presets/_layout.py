@@ -203,4 +203,6 @@ def describe(params: Tree, *, dimension_numbers: Any = None) -> str:
         counts = str(kernel.shape), str(matrix.sizes()[0]), side(rows), side(columns)
         lines.append((name(kernel), *counts, name(bias)))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join(
+        "  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines
+    )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,6 @@ from optax_kt._presets._weight_decay import decay_weights, with_decay_rates
 
 _DECAY_SHARE = 0.7
 _WARM_UP = 20
-
-_Settings = ParamSpec("_Settings")
-_Result = TypeVar("_Result")
 
 
 class PresetState(NamedTuple):
@@ -48,11 +45,11 @@ class PresetState(NamedTuple):
         return jax.tree.map(offset, tail.gap, watch.previous, params_like(tail.gap))
 
 
-def _without_a_rate(preset: Callable[_Settings, _Result]) -> Callable[_Settings, _Result]:
+def _without_a_rate[**P, R](preset: Callable[P, R]) -> Callable[P, R]:
     """Explains what is wrong with a learning rate that was given by habit."""
 
     @functools.wraps(preset)
-    def checked(*args: _Settings.args, **kwargs: _Settings.kwargs) -> _Result:
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         if args or "learning_rate" in kwargs:
             name, rate = preset.__name__, kwargs.get("learning_rate", *args[:1])
             raise TypeError(

@@ -135,7 +135,7 @@ def _split(gradients: Tree, state: WatchState, params: Tree) -> list[_Leaf]:
     leaves = jax.tree.leaves(optax.tree.cast_like(gradients, state.previous))
     given = [None] * len(leaves) if params is None else jax.tree.leaves(params)
     kept = map(jax.tree.leaves, (state.previous, state.pushed))
-    return list(map(_Leaf, leaves, given, *kept, _leaves.entries(state.edge)))
+    return list(map(_Leaf, leaves, given, *kept, _leaves.entries(state.edge), strict=True))
 
 
 def _trees(like: Tree, results: Iterable[tuple]) -> list[Tree]:
@@ -170,9 +170,10 @@ def _see(leaf: _Leaf, held: jax.Array, skipped: jax.Array, had_params: jax.Array
 def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[Tree, Sighting, WatchState]:
     leaves = _split(gradients, state, params)
     surveys = (_survey(leaf, state.has_params, state.size) for leaf in leaves)
-    held, *columns = zip(*surveys, strict=True)
+    held, *tallies, magnitudes = zip(*surveys, strict=True)
     dtype = state.edge.dtype
-    counts, capped, sizes = map(_leaves.as_vector, columns, (jnp.int32, jnp.int32, dtype))
+    counts, capped = (_leaves.as_vector(column, jnp.int32) for column in tallies)
+    sizes = _leaves.as_vector(magnitudes, dtype)
     invalid = counts.sum(dtype=jnp.int32)
     skipped = (invalid > 0) & (state.failures < _PATIENCE)
     views = (_see(*pair, skipped, state.has_params) for pair in zip(leaves, held, strict=True))

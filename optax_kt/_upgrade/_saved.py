@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     arrays: dict[tuple[str, ...], Any]
     place: tuple[str, ...] = ()
 
-    def at(self, *keys: str) -> "Saved":
+    def at(self, *keys: str) -> Saved:
         return Saved(self.arrays, self.place + keys)
 
     def has(self, *keys: str) -> bool:

@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-T = TypeVar("T")
 
 
 class Rule(NamedTuple):
@@ -50,14 +48,14 @@ REACHABLE_SUM = Rule(
 )
 
 
-def choose(forms: Mapping[str, T], form: str) -> T:
+def choose[T](forms: Mapping[str, T], form: str) -> T:
     """Looks up the `form` argument of a function that has several."""
     if form not in forms:
         raise ValueError(f"form must be one of {', '.join(map(repr, forms))}; got {form!r}.")
     return forms[form]
 
 
-def evaluate(
+def evaluate[T](
     kernel: Callable[..., T],
     *rules: Rule,
     function: Callable[..., Any] | None = None,
