@@ -8,7 +8,9 @@ HOSTS = ROOT / "docs" / "hosts.md"
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    """The page with all but its Python blanked, so that tracebacks give the page's lines."""
+    parts = re.split(r"(?<=^```python\n)(.*?)(?=^```)", page.read_text(), flags=re.M | re.S)
+    return "".join(part if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts))
 
 
 def run(page):

@@ -9,7 +9,7 @@ PAGES = [pages.ROOT / "README.md", *sorted((pages.ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if pages.code_of(page) and page != pages.HOSTS],
+    [page for page in PAGES if pages.code_of(page).strip() and page != pages.HOSTS],
     ids=lambda page: page.name,
 )
 def test_page_runs(page, tmp_path, monkeypatch):

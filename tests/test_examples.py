@@ -57,7 +57,7 @@ def test_chaining(main):
     log = main(steps=500)
     x, y = load_breast_cancer(return_X_y=True)
     x = scale(x)
-    exact = LogisticRegression(C=1 / (0.01 * len(y)), tol=1e-8).fit(x, y)
+    exact = LogisticRegression(alpha=0.01 * len(y), tol=1e-8).fit(x, y)
     least = log_loss(y, expit(exact.decision_function(x))) + 0.005 * np.sum(exact.coef_**2)
     assert least <= log["eval_params"][-1] < 1.03 * least
     assert log["eval_params"][-1] != log["params"][-1]
@@ -68,7 +68,7 @@ def test_many_seeds(main):
     final = main(seeds=20)[:, -1]
     x, y = load_wine(return_X_y=True)
     x = scale(x)
-    exact = LogisticRegression(C=1 / (0.01 * len(y)), fit_intercept=False, tol=1e-8).fit(x, y)
+    exact = LogisticRegression(alpha=0.01 * len(y), fit_intercept=False, tol=1e-8).fit(x, y)
     least = log_loss(y, exact.predict_proba(x)) + 0.005 * np.sum(exact.coef_**2)
     assert len(set(final)) == 20
     assert least <= final.min() and final.max() < 1.25 * least

@@ -66,7 +66,7 @@ def minimum(loss: Loss, x: np.ndarray, y: np.ndarray) -> float:
     if loss == "squares":
         model = LinearRegression().fit(x, y[:, None])
     else:
-        model = LogisticRegression(C=1 / (L2 * len(x)), solver="newton-cholesky", tol=1e-10)
+        model = LogisticRegression(alpha=L2 * len(x), solver="newton-cholesky", tol=1e-10)
         model.fit(x, y)
     with jax.enable_x64():
         params = {"kernel": model.coef_.T, "bias": model.intercept_}
