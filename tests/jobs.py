@@ -13,7 +13,7 @@ import optax
 from sklearn import datasets
 
 import optax_kt
-from tests.problems.training import unroll
+from tests.problems.training import step, unroll
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
@@ -205,6 +205,31 @@ def separable_rows(make, draw, rows=100, features=20):
 
     start = {"w": jnp.zeros(features), "b": jnp.zeros(())}
     return worst_after_fit(draw.fit(make(5000), loss, start, 5000, loss)[1])
+
+
+def linear_policy(make, draw, actions=4, rollouts=200, unit=1.0):
+    """The error rate of PPO at naming the largest number. Larger weights always look better."""
+    opt = optax.chain(optax.clip_by_global_norm(0.5 * draw.scale), make(8 * rollouts))
+
+    def loss(params, old, seen, action, reward):
+        new_loss, old_loss = (cross_entropy(seen @ p["actor"], action) for p in (params, old))
+        ratio, advantage = jnp.exp(old_loss - new_loss), reward - old["critic"]
+        gain = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+        return draw.scale * jnp.mean((params["critic"] - reward) ** 2 / 2 - gain)
+
+    def rollout(carry, time):
+        old, seen = carry[0], unit * draw.normal(0, time, 4, 64, actions)
+        action = jax.random.categorical(draw.key(1, time), seen @ old["actor"])
+        reward = 1.0 * (action == seen.argmax(-1))
+
+        def learn(number, carry):
+            minibatch = (part[number % 4] for part in (seen, action, reward))
+            return step(opt, *carry, jax.grad(loss)(carry[0], old, *minibatch))
+
+        return jax.lax.fori_loop(0, 8, learn, carry), reward.mean()
+
+    start = {"actor": jnp.zeros((actions, actions)), "critic": jnp.zeros(())}
+    return 1 - jax.lax.scan(rollout, (start, opt.init(start)), jnp.arange(rollouts))[1][-5:].mean()
 
 
 def undefined_region(make, draw, spread=0.1, start=(2.0, 1.0)):

@@ -24,6 +24,7 @@ LIMITS = {
     jobs.bias_before_batch_norm: 1,
     jobs.relapse_after_fit: 0.01,
     jobs.separable_rows: 0.01,
+    jobs.linear_policy: 0.06,
     jobs.undefined_region: 0.01,
     jobs.bad_batches: 0.005,
     jobs.variational_on_raw_features: {"auto": 140, "kt_adam": 170},
@@ -48,13 +49,19 @@ VARIANTS = [
     (jobs.bias_before_batch_norm, {"width": 24, "depth": 1}, 1),
     (jobs.relapse_after_fit, {"rows": 100, "width": 24, "steps": 15_000}, 0.01),
     (jobs.separable_rows, {"rows": 30, "features": 50}, 0.01),
+    (jobs.linear_policy, {"actions": 10, "rollouts": 500, "unit": 0.1}, 0.15),
     (jobs.undefined_region, {"spread": 0.03, "start": (-1.0, 0.5)}, 0.01),
     (jobs.leaves_of_unlike_scale, {"shapes": ((4, 2), (2,))}, 0.03),
     (jobs.wandering_target, {"features": 50, "batch": 8, "pace": 0.003}, 1.5),
 ]
 
 # These take longer to run than to compile.
-LONG = [jobs.bfloat16_long_run, jobs.bias_before_batch_norm, jobs.relapse_after_fit]
+LONG = [
+    jobs.bfloat16_long_run,
+    jobs.bias_before_batch_norm,
+    jobs.linear_policy,
+    jobs.relapse_after_fit,
+]
 
 
 def case_of(job, *more):

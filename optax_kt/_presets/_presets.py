@@ -206,9 +206,9 @@ def _build(
     lean = _prior.lean_down_and_up if overrides is None else _prior.lean_down
     if total_steps is None:
 
-        def lean_on_slowed_bets(state: StepSizeState) -> jax.Array:
+        def lean_on_slowed_bets(state: StepSizeState, distance: jax.Array) -> jax.Array:
             slowing = _slowing(state.age.astype(state.step_size.dtype))
-            return lean(state._replace(step_size=slowing * state.step_size))
+            return lean(state._replace(step_size=slowing * state.step_size), distance)
 
         habits = Habits(open_ended, lean_on_slowed_bets, _guard_of)
         opt = watched(tail_averaged(bettors(base, _prior.first_bet, None, ceiling, habits)))

@@ -31,16 +31,22 @@ def _excess(log_ratio: jax.Array) -> jax.Array:
     return jnp.tanh(jnp.maximum(log_ratio, 0))
 
 
-def lean_down(state: StepSizeState) -> jax.Array:
-    """Against bets far above the first."""
+def lean_down(state: StepSizeState, distance: jax.Array) -> jax.Array:
+    """Against bets far above the first. `distance` is the mean lead of the entries that moved."""
     is_network = state.matrices() > 1
     usual = jnp.maximum(10 * state.first_bet, jnp.where(is_network, 0.01, 0.1))
     # Outside networks, a linear model's start or one near zero says nothing of the way to go.
     shows_scale = (state.matrices() == 0) & (state.first_bet > _BLIND_BET)
-    return jnp.where(is_network | shows_scale, -0.5 * _excess(jnp.log(state.step_size / usual)), 0)
+    # The way that it has come does: a random walk of longer steps would have gone further.
+    walk = distance * jax.lax.rsqrt(jnp.maximum(state.age, 1).astype(distance.dtype))
+    return jnp.where(
+        is_network | shows_scale,
+        -0.5 * _excess(jnp.log(state.step_size / usual)),
+        -0.3 * _excess(jnp.log(state.step_size / jnp.maximum(usual, walk))),
+    )
 
 
-def lean_down_and_up(state: StepSizeState) -> jax.Array:
+def lean_down_and_up(state: StepSizeState, distance: jax.Array) -> jax.Array:
     """Also for laggards: on Adam's direction, noise holds single layers far too low."""
     growth = jnp.log(state.step_size / state.first_bet)
     weights = jnp.where(state.age > 0, jnp.sqrt(state.entries), 0)
@@ -48,4 +54,5 @@ def lean_down_and_up(state: StepSizeState) -> jax.Array:
     # Where moves keep ending on one side, the coin knows better.
     noise = jnp.maximum(1 - 2 * jnp.abs(state.overshoot), 0)
     alone = 0.1 * noise * _excess(math.log(TIMID) - growth)
-    return lean_down(state) + jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), alone)
+    up = jnp.where(state.matrices() > 1, 0.2 * _excess(common - growth), alone)
+    return lean_down(state, distance) + up

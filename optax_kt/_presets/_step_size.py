@@ -55,7 +55,7 @@ class Habits(NamedTuple):
     """What is known about the base. By default, nothing."""
 
     pace: Callable = jnp.ones_like  # A schedule in each layer's own age.
-    lean: Callable = lambda state: 0  # Added to the coins.
+    lean: Callable = lambda state, distance: 0  # Added to the coins.
     guard: Callable[[Any], GuardState] | None = None  # Finds it in the base's state.
 
 
@@ -127,7 +127,8 @@ def _terms(gradient: jax.Array, moved: jax.Array, lead: jax.Array) -> tuple[list
     """What to sum over a leaf, and what to take the maximum of."""
     dot = _reduce.real_product
     uphill = dot(gradient, moved)
-    return [-dot(gradient, lead), uphill, abs(uphill)], [abs(moved)]
+    way = abs(lead)
+    return [-dot(gradient, lead), uphill, abs(uphill), way, jnp.sign(way)], [abs(moved)]
 
 
 @jax.jit
@@ -143,7 +144,8 @@ def _play(
     decay, ceiling, fall, recent, reach = (jnp.asarray(x, dtype) for x in (*settings, seen.reach))
     layers, limit = Layers(state.layer, state.count, dtype), jnp.minimum(ceiling, reach / 16)
     lead = optax.tree.add(_leaves.times(state.kept, state.lead), seen.moved)
-    gain, uphill, spread, moved = layers.reduce(_terms, seen.gradients, seen.moved, lead)
+    totals = layers.reduce(_terms, seen.gradients, seen.moved, lead)
+    gain, uphill, spread, way, movers, moved = totals
     size = layers.pool(jax.lax.stop_gradient(seen.sizes), jax.ops.segment_max)
     active = size > 0
     age = jnp.where(active, optax.safe_increment(state.age), state.age)
@@ -171,7 +173,7 @@ def _play(
     own, bound = _as_coin(keep * gain, shrink * state.bound, time)
     total = jnp.sum(keep * gain, where=layers.kernels())
     shared, model_bound = _as_coin(total, shrink.min() * state.model_bound, time.max())
-    lean = habits.lean(state._replace(age=age))
+    lean = habits.lean(state._replace(age=age), way / jnp.maximum(movers, 1))
     coin = jnp.clip(own + _POOLING * (shared - own) + lean, -1, 1)
     coin = decay * jnp.where(stuck, 1, jnp.where(active, coin, 0))
 
