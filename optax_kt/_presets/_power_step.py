@@ -27,13 +27,14 @@ def power_step(covariance: jax.Array) -> jax.Array:
     def reflect(basis: jax.Array, turn: tuple) -> tuple[jax.Array, None]:
         """Householder's reflection, which puts the column into the span of the first few."""
         place, column = turn
-        rest = jnp.einsum("...ij,...i->...j", jnp.conj(basis), column, precision="highest")
+        # On a CPU, these sums are up to four times as fast as products of a matrix and a vector.
+        rest = (jnp.conj(basis) * column[..., :, None]).sum(-2)
         rest = jnp.where(index >= place, rest, 0)
         sign = jnp.where(rest == 0, 1, jnp.sign(jax.lax.stop_gradient(rest)))
         normal = rest + jnp.where(index == place, sign * _norm(rest), 0)
         length = _norm(normal)
         normal *= jnp.where(length.real > 1e-15, 1, 0).astype(length.dtype) / (length + 1e-30)
-        along = jnp.einsum("...ij,...j->...i", basis, normal, precision="highest")
+        along = (basis * normal[..., None, :]).sum(-1)
         return basis - along[..., :, None] * (2 * jnp.conj(normal))[..., None, :], None
 
     places = jnp.arange(order.shape[-1], dtype=jnp.int32)
