@@ -54,6 +54,7 @@ class Sighting(NamedTuple):
         gradients: That gradient again, for sums. XLA stores an array that is needed both for a sum
             and after it, whereas it computes a separate copy on the fly.
         skipped: This gradient was dropped. The update will be too, and `moved` is 0.
+        retreats: If so, the update takes the last step back instead.
         retreated: The last step led where the loss is undefined, and taking it back has helped.
         reach: How far the parameters' dtype lets them go.
     """
@@ -63,6 +64,7 @@ class Sighting(NamedTuple):
     sizes: jax.Array
     gradients: Tree
     skipped: jax.Array
+    retreats: jax.Array
     retreated: jax.Array
     reach: jax.Array
 
@@ -184,6 +186,8 @@ def _look(gradients: Tree, state: WatchState, params: Tree) -> tuple[Tree, Sight
         sizes=jnp.where(skipped, 0, sizes),
         gradients=again,
         skipped=skipped,
+        # Not from the new count: XLA may write that last, and all updates would wait in memory.
+        retreats=state.failures >= _RETREAT - 1,
         retreated=(state.failures == _RETREAT) & (invalid == 0),
         reach=jnp.array(
             _leaves.reach(_leaves.narrowest_dtype(gradients if params is None else params)), dtype
@@ -222,7 +226,7 @@ def _pass_on(
 def _answer(
     moves: Tree, gradients: Tree, seen: Sighting, state: WatchState, params: Tree
 ) -> tuple[Tree, WatchState]:
-    flags = seen.skipped, state.failures >= _RETREAT, state.has_params
+    flags = seen.skipped, seen.retreats, state.has_params
     leaves = _split(gradients, state, params), jax.tree.leaves(moves), jax.tree.leaves(seen.held)
     answers = (_pass_on(*parts, *flags) for parts in zip(*leaves, strict=True))
     moves, previous, pushed = _trees(moves, answers)
