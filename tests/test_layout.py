@@ -1,5 +1,7 @@
 """How `auto` reads a tree, and what it makes of matrices that are large, stacked or turned."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from optax.contrib import MuonDimensionNumbers
 import optax_kt
 from optax_kt._presets import _kronecker, _layout
 from optax_kt._presets._power_step import power_step
-from tests.optimizers import path
+from tests.optimizers import path, step
 
 
 def abstract(shapes):
@@ -108,6 +110,15 @@ def test_every_large_matrix_has_factors_within_16_bytes(width, ratio, depth, sta
     assert all(cut.length >= 16 for matrix in _layout.matrices(params, ()) for cut in matrix.cuts)
     state = jax.eval_shape(optax_kt.auto(total_steps=10).init, params)
     assert state_bytes(state) <= 4 * state_bytes(params)
+
+
+@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+def test_a_step_holds_no_copy_of_the_whole_model(weight_decay):
+    opt = optax_kt.auto(total_steps=10, weight_decay=weight_decay)
+    params = abstract([{"kernel": (2048, 8192)}] * 8)
+    program = jax.jit(functools.partial(step, opt), donate_argnums=(0, 1))
+    plan = program.lower(params, jax.eval_shape(opt.init, params), params).compile()
+    assert plan.memory_analysis().temp_size_in_bytes < state_bytes(params)
 
 
 def test_stacking_and_unstacking_are_inverse_also_with_padding():
